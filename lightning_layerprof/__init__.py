@@ -1,0 +1,40 @@
+"""Which layers cost time, memory and FLOPs, forward and backward, in real PyTorch training."""
+
+from __future__ import annotations
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ._analysis.findings import Finding
+    from ._callback import LayerProfiler
+    from ._costs import register_flops
+    from ._oneshot import profile
+    from ._profile import Profile, load
+    from ._recorder import Recorder
+    from ._table import Table
+
+__all__ = ["Finding", "LayerProfiler", "Profile", "Recorder", "Table", "load", "profile", "register_flops"]
+
+# Imported on first use, so that reading a saved profile needs neither torch nor Lightning.
+_HOMES = {
+    "Finding": "_analysis.findings",
+    "LayerProfiler": "_callback",
+    "Profile": "_profile",
+    "Recorder": "_recorder",
+    "Table": "_table",
+    "load": "_profile",
+    "profile": "_oneshot",
+    "register_flops": "_costs",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        value = globals()[name] = getattr(import_module(f".{_HOMES[name]}", __name__), name)
+        return value
+
+    def __dir__() -> list[str]:
+        return list(__all__)

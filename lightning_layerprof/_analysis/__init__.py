@@ -1,0 +1,1 @@
+"""Tables, findings and comparisons, all derived from stored samples."""

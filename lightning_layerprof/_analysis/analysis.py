@@ -1,0 +1,171 @@
+"""The way into a profile's figures. It remembers what it has worked out."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+
+from .._data import records
+from .._data.columns import CATALOGUE, check_choice
+from .._data.records import PHASES, ProfileData, Sample
+from . import work
+from .calls import call_cube, called_alike
+from .cube import STATS, Array, Cube, in_batches, ratio, stacked
+from .grid import Grid, plain_number, rows_of
+from .layers import layer_cube, owner_values, parameter_values
+
+KINDS = ("layer", "group", "type", "op", "call", "parameter", "phase")
+_TREES = ("layer", "group", "type", "call")
+
+# Public columns of the whole step that are stored as facts, and the factor between the two.
+_FACTS = {
+    "peak_bytes": ("peak_bytes", 1),
+    "activation_bytes": ("activation_bytes", 1),
+    "rss_bytes": ("rss_bytes", 1),
+    "cpu_percent": ("cpu_percent", 1),
+    "latency_ms": ("unprofiled_ns", 1e6),
+    "overlap_ms": ("overlap_ns", 1e6),
+    "hidden_communication_ms": ("hidden_communication_ns", 1e6),
+}
+_OF_PHASES = {"data_ms": records.DATA, "communication_ms": records.COMMUNICATION, "idle_ms": records.IDLE}
+TOTALS = tuple(
+    name
+    for name, column in CATALOGUE.items()
+    if column.reduction != "none"
+    or name in (*_FACTS, *_OF_PHASES, "flops_per_s", "utilization", "intensity", "kernel_coverage", "formula_coverage")
+)
+
+
+class Analysis:
+    def __init__(self, data: ProfileData) -> None:
+        self.data = data
+        self.samples = data.samples
+        self._cubes: dict[tuple[str, bool], Cube] = {}
+        self._own: dict[Hashable, dict[str, Array]] = {}
+
+    @cached_property
+    def latest(self) -> Sample:
+        return max(self.samples, key=lambda sample: (sample.step, -sample.rank))
+
+    @cached_property
+    def with_operators(self) -> Sequence[Sample]:
+        """In a very large job only rank 0 keeps each operator apart."""
+        return [sample for sample in self.samples if "operators_merged" not in sample.facts] or self.samples
+
+    def cube(self, by: str, inclusive: bool = False) -> Cube:
+        key = (by, inclusive and by in _TREES)
+        if key not in self._cubes:
+            alike = called_alike if by == "call" else work.measured_alike
+            samples = self.with_operators if by == "op" else self.samples
+            self._cubes[key] = in_batches(samples, alike, partial(self._build, *key))
+        return self._cubes[key]
+
+    def table(self, by: str = "layer", inclusive: bool = False, stat: str = "mean") -> Grid:
+        check_choice("by", by, KINDS)
+        check_choice("stat", stat, STATS)
+        if not self.samples:
+            return Grid(by, tuple(CATALOGUE), (), dict.fromkeys(TOTALS), caption="No step was sampled.")
+        columns, rows = rows_of(self.cube(by, inclusive), stat)
+        totals = {column: self.total(column, stat) for column in columns if CATALOGUE[column].reduction != "none"}
+        inclusive = inclusive and by in _TREES
+        steps = len(self.data.steps)
+        caption = f"{stat.capitalize()} of {steps} step{'s' * (steps != 1)}"
+        caption += {True: "; a row includes the layers below it.", False: "."}[inclusive]
+        grid = Grid(by, columns, rows, totals, inclusive, caption)
+        return grid.having("params_share") if by == "parameter" and "params" in columns else grid
+
+    def total(self, column: str, stat: str = "mean") -> float | None:
+        check_choice("column", column, TOTALS)
+        check_choice("stat", stat, STATS)
+        return plain_number(float(self.step.reduced(column, stat)[0]), column) if self.samples else None
+
+    def fact(self, name: str) -> Array:
+        """A value per sample."""
+        return np.array([sample.facts.get(name, np.nan) for sample in self.samples], dtype=float)
+
+    @property
+    def step(self) -> Cube:
+        """The whole step, as a cube with one row."""
+        return self.cube("step")
+
+    def _build(self, by: str, inclusive: bool, samples: list[Sample]) -> Cube:
+        peak_flops = self.data.run.peak_flops
+        if by == "call":
+            return call_cube(samples, inclusive)
+        if by in _TREES:
+            return layer_cube(samples, self._own_values(samples), by, inclusive, peak_flops)
+        if by == "parameter":
+            return _parameter_cube(samples)
+        if by == "step":
+            return self._step_cube(samples)
+        cube = work.work_cube(samples, work.by_op if by == "op" else work.by_phase, peak_flops)
+        return _with_op_columns(cube) if by == "op" else _with_phase_columns(cube, samples)
+
+    def _own_values(self, samples: list[Sample]) -> dict[str, Array]:
+        key = work.measured_alike(samples[0])
+        if key not in self._own:
+            self._own[key] = owner_values(samples)
+        return self._own[key]
+
+    def _step_cube(self, samples: list[Sample]) -> Cube:
+        def fact(name: str) -> Array:
+            return np.array([[sample.facts.get(name, np.nan)] for sample in samples], dtype=float)
+
+        values = {name: array.sum(axis=1, keepdims=True) for name, array in self._own_values(samples).items()}
+        values["calls"] = np.array([[len(sample.calls["layer"])] for sample in samples], dtype=float)
+        values |= {column: fact(name) / unit for column, (name, unit) in _FACTS.items()}
+        values["kernel_coverage"] = 1 - ratio(fact("lost_launches"), fact("launches"))
+        values["formula_coverage"] = 1 - ratio(values["_uncounted_ms"], values["_operator_ms"])
+        values |= {column: np.array([[_phase_ms(s, phase)] for s in samples]) for column, phase in _OF_PHASES.items()}
+        values["data_ms"][fact("data_measured") != 1] = np.nan
+        cube = Cube([sample.step for sample in samples], ["(step)"], [{"name": "(step)"}], values)
+        work.settle(cube, samples, self.data.run.peak_flops)
+        if not samples[0].facts.get("time_estimated"):
+            # The shares of an estimate add up to something that was measured.
+            cube.estimated = {name: marks for name, marks in cube.estimated.items() if not name.endswith("_ms")}
+        return cube
+
+
+def _phase_ms(sample: Sample, phase: int) -> float:
+    if "ns" not in sample.work:
+        return np.nan
+    return float(np.asarray(sample.work["ns"])[np.asarray(sample.work["phase"]) == phase].sum() / 1e6)
+
+
+def _with_op_columns(cube: Cube) -> Cube:
+    cube.values["calls"] = cube.values["_operators"]
+    for label, uncounted in zip(cube.labels, cube.values["_uncounted"].any(axis=0), strict=True):
+        label["has_formula"] = None if label["name"].startswith("(") and not uncounted else not uncounted
+    return cube
+
+
+def _with_phase_columns(cube: Cube, samples: list[Sample]) -> Cube:
+    peaks = np.broadcast_to(stacked(samples, "peak_by_phase", "bytes"), (len(samples), len(PHASES)))
+    cube.values["peak_bytes"] = np.where(peaks > 0, peaks, np.nan)  # A phase that allocated nothing was not observed.
+    if any(sample.facts.get("data_measured") for sample in samples):
+        return cube
+    rest = slice(records.DATA + 1, None)
+    values, estimated, incomplete = (
+        {name: array[..., rest] for name, array in part.items()}
+        for part in (cube.values, cube.estimated, cube.incomplete)
+    )
+    return Cube(cube.steps, cube.keys[rest], cube.labels[rest], values, estimated, incomplete)
+
+
+def _parameter_cube(samples: list[Sample]) -> Cube:
+    model = samples[0].model
+    labels: list[dict[str, Any]] = [
+        {
+            "name": parameter.name,
+            "type": model.layers[parameter.layer].type,
+            "layer": model.layers[parameter.layer].name,
+            "dtype": parameter.dtype,
+            "shape": parameter.shape,
+            "trainable": parameter.trainable,
+        }
+        for parameter in model.parameters or ()
+    ]
+    return Cube([s.step for s in samples], [label["name"] for label in labels], labels, parameter_values(samples))

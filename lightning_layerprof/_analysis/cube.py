@@ -1,0 +1,125 @@
+"""Figures by sample and row, and their reduction over ranks and steps."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .._data.records import Sample
+
+Array: TypeAlias = NDArray[Any]
+
+
+def _sum(values: Array) -> Array:
+    return np.where(np.isnan(values).all(axis=0), np.nan, np.nansum(values, axis=0))
+
+
+def _percentile(values: Array, q: float) -> Array:
+    # nanpercentile loops over the rows in Python, so it gets only those that need it.
+    result: Array = np.percentile(values, q, axis=0)
+    mixed = np.isnan(result) & ~np.isnan(values).all(axis=0)
+    if mixed.any():
+        result[mixed] = np.nanpercentile(values[:, mixed], q, axis=0)
+    return result
+
+
+STATS: dict[str, Callable[[Array], Array]] = {
+    "mean": partial(np.nanmean, axis=0),
+    "median": partial(_percentile, q=50),
+    "p95": partial(_percentile, q=95),
+    "min": partial(np.nanmin, axis=0),
+    "max": partial(np.nanmax, axis=0),
+    "std": lambda values: np.nanstd(values - np.nanmin(values, axis=0), axis=0, ddof=1),
+    "sum": _sum,
+}
+
+
+def reduce(values: Array, stat: str) -> Array:
+    """Over the first axis. NaN is unknown: it is passed over, and results only if nothing is known."""
+    if not len(values):
+        return np.full(values.shape[1:], np.nan)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", RuntimeWarning)
+        return STATS[stat](values)
+
+
+def ratio(above: Array, below: Array) -> Array:
+    result: Array = np.divide(above, below, out=np.full(np.shape(above), np.nan), where=np.asarray(below) > 0)
+    return result
+
+
+def known(value: Any) -> float | None:
+    return None if value is None or value != value else float(value)
+
+
+@dataclass
+class Cube:
+    """Each array of `values` has a line per sample and a column per key. Names with a leading _ stay internal."""
+
+    steps: list[int]
+    keys: list[Hashable]
+    labels: list[dict[str, Any]]  # Of each key: the columns that are not figures.
+    values: dict[str, Array]
+    estimated: dict[str, Array] = field(default_factory=dict)  # A truth value per key.
+    incomplete: dict[str, Array] = field(default_factory=dict)
+
+    def by_step(self, column: str) -> Array:
+        """A line per step, in order, with the ranks averaged."""
+        values = self.values[column]
+        steps = np.asarray(self.steps, dtype=np.int64)
+        order = np.argsort(steps, kind="stable")
+        distinct, starts = np.unique(steps[order], return_index=True)
+        if len(distinct) == len(steps):
+            return values[order]
+        present = ~np.isnan(values[order])
+        sums = np.add.reduceat(np.where(present, values[order], 0), starts)
+        return ratio(sums, np.add.reduceat(present.astype(float), starts))
+
+    def reduced(self, column: str, stat: str = "mean") -> Array:
+        return reduce(self.by_step(column), stat)
+
+
+def stacked(samples: Sequence[Sample], table: str, column: str) -> Array:
+    """One column of a table that has the same rows in every sample. NaN where a sample lacks it."""
+    found = [getattr(sample, table).get(column) for sample in samples]
+    width = max((len(values) for values in found if values is not None), default=1)
+    return np.array([np.full(width, np.nan) if values is None else np.asarray(values) for values in found], dtype=float)
+
+
+def in_batches(
+    samples: Sequence[Sample], alike: Callable[[Sample], Hashable], build: Callable[[list[Sample]], Cube]
+) -> Cube:
+    """Builds a cube for each set of samples with one structure, and joins them. A row that a sample lacks is 0."""
+    batches: dict[Hashable, list[Sample]] = {}
+    for sample in samples:
+        batches.setdefault(alike(sample), []).append(sample)
+    cubes = [build(batch) for batch in batches.values()]
+    if len(cubes) == 1:
+        return cubes[0]
+    # The latest structure gives the order and the labels.
+    labels: dict[Hashable, dict[str, Any]] = {}
+    for cube in sorted(cubes, key=lambda cube: -max(cube.steps)):
+        for key, label in zip(cube.keys, cube.labels, strict=True):
+            labels.setdefault(key, label)
+    position = {key: index for index, key in enumerate(labels)}
+    joined = Cube([step for cube in cubes for step in cube.steps], list(labels), list(labels.values()), {})
+    line = 0
+    for cube in cubes:
+        lines, columns = slice(line, line + len(cube.steps)), [position[key] for key in cube.keys]
+        line = lines.stop
+        for name, values in cube.values.items():
+            if name not in joined.values:
+                joined.values[name] = np.full((len(joined.steps), len(labels)), np.nan)
+            if not np.isnan(values).all():
+                joined.values[name][lines] = 0
+                joined.values[name][lines, columns] = values
+        for mine, theirs in ((joined.estimated, cube.estimated), (joined.incomplete, cube.incomplete)):
+            for name, marks in theirs.items():
+                mine.setdefault(name, np.zeros(len(labels), bool))[columns] |= marks
+    return joined

@@ -1,0 +1,84 @@
+"""The figures of the step as a whole, as every summary shows them."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from .._data import units
+from .._data.records import MEMORY_KINDS, PHASES
+from .analysis import Analysis
+from .cube import known, ratio, reduce, stacked
+
+_LISTED = 3
+
+
+class Peak(NamedTuple):
+    nbytes: float
+    phase: str
+    by_kind: dict[str, float]  # Largest first.
+    holders: dict[str, float]  # The groups of layers that hold most.
+
+
+def phase_times(analysis: Analysis) -> dict[str, float]:
+    cube = analysis.cube("phase")
+    return {str(name): ms for name, ms in zip(cube.keys, cube.reduced("total_ms").tolist(), strict=True) if ms > 0}
+
+
+def memory_peak(analysis: Analysis) -> Peak | None:
+    samples = [sample for sample in analysis.samples if sample.peak_by_kind and "peak_phase" in sample.facts]
+    nbytes = analysis.total("peak_bytes")
+    if not samples or not nbytes:
+        return None
+    phase = Counter(int(sample.facts["peak_phase"]) for sample in samples).most_common(1)[0][0]
+    kinds = zip(MEMORY_KINDS, stacked(samples, "peak_by_kind", "bytes").mean(axis=0).tolist(), strict=True)
+    groups = analysis.cube("group")
+    holders = zip(map(str, groups.keys), groups.reduced("held_at_peak_bytes").tolist(), strict=True)
+    return Peak(nbytes, PHASES[phase], _largest(kinds, len(MEMORY_KINDS)), _largest(holders, 8))
+
+
+def _largest(figures: Iterable[tuple[str, float]], count: int) -> dict[str, float]:
+    return dict(sorted((item for item in figures if item[1] > 0), key=lambda item: -item[1])[:count])
+
+
+def slowdown(analysis: Analysis) -> float | None:
+    """How many times as long a sampled step ran as the unsampled ones near it."""
+    return known(reduce(ratio(analysis.fact("wall_ns"), analysis.fact("unprofiled_ns"))[:, None], "median")[0])
+
+
+def notes(analysis: Analysis) -> list[str]:
+    """What a reader must know to trust the figures."""
+    run = analysis.data.run
+    found = [*run.notes, *(note for sample in analysis.samples for note in sample.notes)]
+    for reason, count in Counter(reason for _, reason in run.skipped).items():
+        steps = [str(step) for step, why in run.skipped if why == reason]
+        listed = ", ".join(steps[:_LISTED]) + (f" and {count - _LISTED} more" if count > _LISTED else "")
+        found.append(f"Step{'s' * (count > 1)} {listed} left out: {reason}.")
+    if not analysis.samples:
+        return found
+    coverage = analysis.total("kernel_coverage", "min")
+    if coverage is not None and coverage < 1:
+        found.append(
+            f"Kernels were found for only {units.percent(coverage)} of the launches in a sample, so times are too low."
+        )
+    missing = run.world_size - len(analysis.data.ranks)
+    if missing > 0 and len(analysis.data.ranks) > 1:
+        found.append(f"{missing} of {run.world_size} ranks sent no sample.")
+    return list(dict.fromkeys([*found, *_without_formula(analysis)]))
+
+
+def _without_formula(analysis: Analysis) -> list[str]:
+    cube = analysis.cube("op")
+    shares = ratio(cube.reduced("total_ms"), np.full(len(cube.keys), analysis.total("total_ms") or 0)).tolist()
+    uncounted = [
+        (label["name"], s) for label, s in zip(cube.labels, shares, strict=True) if label["has_formula"] is False
+    ]
+    uncounted.sort(key=lambda item: -(known(item[1]) or 0))
+    listed = [
+        name if known(share) is None else f"{name} ({units.percent(share)})" for name, share in uncounted[:_LISTED]
+    ]
+    more = f" and {len(uncounted) - _LISTED} more" if len(uncounted) > _LISTED else ""
+    return [f"No FLOP formula for {', '.join(listed)}{more}."] if listed else []

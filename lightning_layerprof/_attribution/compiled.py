@@ -1,0 +1,116 @@
+"""Gives the kernels of a compiled graph to the layers that they came from."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+
+from .._data.records import ESTIMATED_FLOPS, FORWARD, RECOMPUTE, UNKNOWN_READ, UNKNOWN_WRITTEN
+from .events import ALLOCATION, FUSED, Alias, Call, CompiledCall, FusedKernel, Recording, Span
+from .sites import Cell, Site, Sites
+
+
+def extend_marks(parent: Span) -> None:
+    """Compiled code only marks where each kernel call begins. This makes each mark a span up to the next."""
+    children: list[Span] = []
+    current = None
+    waiting: list[Span] = []  # The wrapper allocates a kernel's results before it reaches the mark.
+    for child in parent.children:
+        if child.kind == FUSED:
+            if current is not None:
+                current.end = child.start
+            current = child
+            child.end, child.children, waiting = parent.end, waiting, []
+            children.append(child)
+        elif child.kind == ALLOCATION and child.detail.nbytes > 0:
+            waiting.append(child)
+        else:
+            (children if current is None else current.children).append(child)
+    (children if current is None else current.children).extend(waiting)
+    parent.children = children
+
+
+class CompiledGraphs:
+    def __init__(self, recording: Recording, sites: Sites) -> None:
+        self._recording = recording
+        self._sites = sites
+        self._resolved: dict[tuple[int, int], list[Alias | None]] = {}
+        self._call_sites: dict[int, list[Site]] = {}
+        self.shared_cells: list[Cell] = []
+        self.mapped: set[int] = set()  # The layers that called compiled code, by whether we saw into it.
+        self.unmapped: set[int] = set()
+
+    def cell_for(self, span: Span, site: Site, phase: int) -> Cell:
+        """The cell that takes the time of one kernel call. `site` called the compiled function."""
+        kernel: FusedKernel = span.detail
+        if kernel.first or id(kernel.calls) not in self._call_sites:
+            self._call_sites[id(kernel.calls)] = self._enter_graph(kernel.calls, site, phase)
+        sites = self._call_sites[id(kernel.calls)]
+        weights: dict[Cell, int] = defaultdict(int)
+        for share in kernel.shares:
+            owner = site if share.call < 0 else sites[share.call]
+            cell = owner.cell(RECOMPUTE if share.recomputed else phase, span.name if kernel.generated else "")
+            weights[cell] += share.weight
+            if kernel.generated:
+                cell.macs += share.macs
+                cell.flops += 2 * share.macs + share.other_flops
+                cell.flags |= ESTIMATED_FLOPS | UNKNOWN_READ | UNKNOWN_WRITTEN
+        if not weights:
+            return site.cell(phase, span.name if kernel.generated else "")
+        largest = max(weights, key=weights.__getitem__)
+        if not kernel.generated:
+            return largest
+        largest.calls += 1
+        if len(weights) == 1:
+            return largest
+        whole = Cell(largest.site, largest.phase, span.name)
+        whole.shares = list(weights.items())
+        self.shared_cells.append(whole)
+        return whole
+
+    def _enter_graph(self, calls: tuple[CompiledCall, ...], caller: Site, phase: int) -> list[Site]:
+        key = (id(calls), caller.owner)
+        if key not in self._resolved:
+            self._resolved[key] = self._resolve(calls, max(caller.owner, 0))
+        aliases = self._resolved[key]
+        (self.unmapped if None in aliases else self.mapped).add(max(caller.owner, 0))
+        sites: list[Site] = []
+        for call, alias in zip(calls, aliases, strict=True):
+            parent = caller if call.parent < 0 else sites[call.parent]
+            if alias is None or alias.layer == parent.owner:
+                sites.append(parent)
+            elif phase == FORWARD and alias.has_row:
+                sites.append(self._sites.enter(Call(alias.layer), parent))
+            else:
+                sites.append(self._sites.latest(alias.layer))
+        return sites
+
+    def _resolve(self, calls: tuple[CompiledCall, ...], caller: int) -> list[Alias | None]:
+        """Paths start at a variable of the compiled function, and blocks that are alike share one graph."""
+        by_variable = defaultdict(list)
+        for call in calls:
+            by_variable[call.variable].append(call)
+        found: dict[CompiledCall, Alias] = {}
+        for group in by_variable.values():
+            found.update(self._locate(group, self._recording.model.layers[caller].name))
+        return [found.get(call) for call in calls]
+
+    def _locate(self, calls: list[CompiledCall], caller: str) -> dict[CompiledCall, Alias]:
+        # The variable may be an object that holds the model, so leading parts of the paths may have to go.
+        for skip in range(min(len(call.path.split(".")) for call in calls) + 1):
+            if direct := self._match(calls, caller, skip):
+                return direct
+            matches = {base: match for base in self._recording.aliases if (match := self._match(calls, base, skip))}
+            below = [match for base, match in matches.items() if base.startswith(f"{caller}.")]
+            candidates = below or list(matches.values())
+            if candidates:
+                return candidates[0] if all(match == candidates[0] for match in candidates) else {}
+        return {}
+
+    def _match(self, calls: list[CompiledCall], base: str, skip: int) -> dict[CompiledCall, Alias]:
+        found = {}
+        for call in calls:
+            alias = self._recording.aliases.get(".".join(filter(None, [base, *call.path.split(".")[skip:]])))
+            if alias is None or alias.type != call.type:
+                return {}
+            found[call] = alias
+        return found

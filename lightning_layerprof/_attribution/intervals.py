@@ -1,0 +1,38 @@
+"""Arithmetic on stretches of time."""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections.abc import Iterable
+from itertools import accumulate
+
+from .events import Interval
+
+
+class Timeline:
+    """The union of some intervals."""
+
+    def __init__(self, intervals: Iterable[Interval]) -> None:
+        self._starts: list[int] = []
+        self._ends: list[int] = []
+        for start, end in sorted(intervals):
+            if self._ends and start <= self._ends[-1]:
+                self._ends[-1] = max(self._ends[-1], end)
+            else:
+                self._starts.append(start)
+                self._ends.append(end)
+        self._before = [0, *accumulate(end - start for start, end in zip(self._starts, self._ends, strict=True))]
+
+    def __bool__(self) -> bool:
+        return bool(self._starts)
+
+    @property
+    def length(self) -> int:
+        return self._before[-1]
+
+    def covered(self, start: int, end: int) -> int:
+        return self._up_to(end) - self._up_to(start) if end > start else 0
+
+    def _up_to(self, time: int) -> int:
+        count = bisect_right(self._starts, time)
+        return self._before[count] - max(0, self._ends[count - 1] - time) if count else 0

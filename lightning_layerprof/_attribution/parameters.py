@@ -1,0 +1,69 @@
+"""Finds the layer for work that is done on parameters: accumulating gradients, and the optimizer."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from functools import cached_property
+
+from .._data.records import OPTIMIZER, OUTSIDE
+from .events import OP, Recording, Span
+from .sites import Cell, Site, Sites
+
+
+class ParameterWork:
+    def __init__(self, recording: Recording, sites: Sites) -> None:
+        self._recording = recording
+        self._sites = sites
+        self._pool = Site(OUTSIDE)
+
+    def accumulator_site(self, node: Span, producer: Site) -> Site:
+        """An AccumulateGrad node runs right after the node at `producer`, which made the gradient."""
+        inner = next((child for child in node.children if child.name.endswith("AccumulateGrad")), None)
+        gradient = inner and self._recording.first_operand(inner)
+        if inner is None or gradient is None:
+            return producer
+        # The gradient is either taken over as it is, or added to the one that is there.
+        addition = next((child for child in inner.children if child.kind == OP and child.name == "aten::add_"), None)
+        kept = self._recording.first_operand(addition) if addition else gradient
+        owner = self._recording.gradient_owners.get((kept.address, kept.shape)) if kept else None
+        if owner is None:
+            candidates = self._layers_by_shape.get(gradient.shape, ())
+            if producer.owner in candidates:
+                return producer
+            below = [layer for layer in candidates if self._is_below(layer, producer.owner)]
+            if len(below) != 1:
+                return producer
+            owner = below[0]
+        return producer if owner == producer.owner else self._sites.of(owner)
+
+    def optimizer_site(self, op: Span, previous: Site) -> Site:
+        """An operator on a temporary continues the work of the one before it."""
+        if op.name.startswith(("aten::_foreach_", "aten::_fused_", "aten::_amp_foreach_")):
+            return self._pool
+        operand = self._recording.first_operand(op)
+        if operand is not None:
+            owners = self._recording.state_owners
+            owner = owners.get(operand.identity or 0, owners.get(operand.address or 0))
+            if owner is not None:
+                return self._sites.of(owner)
+        return previous
+
+    def shared_cells(self) -> list[Cell]:
+        """The work on many parameters at once, set up to be divided by their sizes."""
+        sizes = self._recording.optimized or {OUTSIDE: 1}
+        for cell in self._pool.cells.values():
+            cell.shares = [(self._sites.of(owner).cell(OPTIMIZER, cell.op), size) for owner, size in sizes.items()]
+        return list(self._pool.cells.values())
+
+    def _is_below(self, layer: int, ancestor: int) -> bool:
+        while layer > ancestor and layer >= 0:
+            layer = self._recording.model.layers[layer].parent
+        return layer == ancestor or ancestor == OUTSIDE
+
+    @cached_property
+    def _layers_by_shape(self) -> dict[tuple[int, ...] | None, set[int]]:
+        layers = defaultdict(set)
+        for parameter in self._recording.model.parameters or ():
+            if parameter.trainable:
+                layers[parameter.shape].add(parameter.layer)
+        return layers

@@ -1,0 +1,312 @@
+"""One pass over a step's spans, in order of time, that gives every moment and every event an owner.
+
+A cursor moves through the step and never back, and each move is charged to one cell. So the cells add up to the step
+whatever the spans look like.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from typing import NamedTuple
+
+from .._data import records
+from .._data.records import BACKWARD, CALLBACKS, COMMUNICATION, DATA, FORWARD, OPTIMIZER, OTHER, RECOMPUTE
+from . import events
+from .compiled import CompiledGraphs
+from .events import ALLOCATION, COLLECTIVE, LAUNCH, NODE, OP, OWN, RELEASE, Call, Clock, Recording, Span
+from .intervals import Timeline
+from .operators import OperatorCounter
+from .parameters import ParameterWork
+from .sites import Cell, Site, Sites
+from .threads import graft_backward
+
+AMBIENT = -1  # Outside layers the phase follows from what ran last: see Walk._ambient.
+COMPILED_REGION = "(compiled region)"
+_NEVER = 2**63
+_SYNCS = re.compile(r"(cuda|hip)(Stream|Device|Event)Synchronize|(cuda|hip)Memcpy(WithStream)?$")
+_LAUNCHES = re.compile(r"(?!.*HostFunc).*Launch")
+
+
+class MemoryEvent(NamedTuple):
+    span: Span
+    cell: Cell
+    elapsed: int  # Since the step began, without interruptions.
+
+
+class Launch(NamedTuple):
+    cell: Cell
+    start: int
+    expects_kernel: bool
+
+
+class Walk:
+    def __init__(self, recording: Recording) -> None:
+        self.recording = recording
+        self.sites = Sites()
+        self.counter = OperatorCounter(recording)
+        self.compiled = CompiledGraphs(recording, self.sites)
+        self.parameters = ParameterWork(recording, self.sites)
+        self.memory_events: list[MemoryEvent] = []
+        self.backward_starts: list[int] = []
+        self.launches: dict[int, Launch] = {}
+        self.host_work: list[tuple[int, int, Cell]] = []  # What a GPU may be waiting for.
+        self.last_operator: Cell | None = None
+        self.saw_data = False
+
+        self._on_gpu = recording.clock in (Clock.KERNELS, Clock.EVENTS)
+        self._transfers = Timeline(recording.transfers)
+        self._cursor = self._left_out = 0
+        self._ambient = self._after_backward = OTHER
+        self._in_backward = False
+        self._last_node_site = self.sites.outside
+        self._node_numbers: set[int] = set()
+        self._opaque_functions: set[str] = set()
+        self._visitors: dict[int, Callable[[Span, Site, int], None]] = {
+            events.OP: self._operator,
+            events.LAYER: self._layer,
+            events.NODE: self._node,
+            events.PHASE: self._phase,
+            events.COLLECTIVE: self._collective,
+            events.REGION: self._region,
+            events.FUSED: self._fused,
+            events.OWN: self._own,
+            events.FUNCTION: self._function,
+        }
+
+    def run(self) -> Walk:
+        windows = self.recording.windows
+        unrelated = graft_backward(windows, self.recording.other_threads)
+        self._node_numbers = {node.sequence for window in windows for node in _outermost_nodes(window)}
+        for window in windows:
+            self._left_out += window.start - self._cursor
+            self._cursor = window.start
+            self._children(window, self.sites.outside, AMBIENT)
+        # Other threads take none of the step's time, but their kernels and memory count.
+        self._cursor = _NEVER
+        holder = Span(events.RANGE, "", 0, 0, 0)
+        holder.children = unrelated
+        self._children(holder, self.sites.outside, AMBIENT)
+        self._visitors.clear()  # They refer back to the walk, which would outlive the sample.
+        return self
+
+    def _children(self, span: Span, site: Site, phase: int, label: str = "") -> None:
+        """Time between the children goes to the cell `label` of the site."""
+        here, previous = site, -1
+        for child in span.children:
+            kind = child.kind
+            if kind in (ALLOCATION, RELEASE, LAUNCH):
+                self._instant(child, here.cell(self._ambient if phase == AMBIENT else phase, label))
+                continue
+            gap_phase = phase
+            if kind == NODE and previous == NODE:
+                gap_phase = BACKWARD
+            elif phase == AMBIENT:
+                if kind == OP and child.sequence >= 0 and child.sequence in self._node_numbers:
+                    self._ambient = FORWARD
+                gap_phase = self._ambient
+                updating = kind == OP and gap_phase == OPTIMIZER
+                here = self.parameters.optimizer_site(child, here) if updating else site
+            self._wait(
+                child.start, here.cell(gap_phase, label), kind != NODE and (phase == AMBIENT or previous == COLLECTIVE)
+            )
+            self._visitors.get(kind, self._range)(child, here, phase)
+            previous = kind
+        cell = site.cell(self._ambient if phase == AMBIENT else phase, label)
+        self._wait(span.end, cell, phase == AMBIENT or previous == COLLECTIVE)
+
+    def _wait(self, until: int, cell: Cell, may_block: bool) -> None:
+        """Time in no operator. On a CPU that is how the wait for a collective shows."""
+        if until <= self._cursor:
+            return
+        if may_block and self._transfers:
+            blocked = self._transfers.covered(self._cursor, until)
+            if blocked:
+                self._advance(self._cursor + blocked, self.sites.of(records.COMMUNICATION_OWNER).cell(COMMUNICATION))
+        self._advance(until, cell)
+
+    def _advance(self, until: int, cell: Cell) -> None:
+        if until > self._cursor:
+            cell.host_ns += until - self._cursor
+            if self._on_gpu and self._runs_on_host(cell):
+                self.host_work.append((self._cursor, until, cell))
+            self._cursor = until
+
+    def _runs_on_host(self, cell: Cell) -> bool:
+        owner = cell.site.owner
+        if owner >= 0:
+            return self.recording.model.layers[owner].device == "cpu"
+        return owner in (records.DATA_OWNER, records.CALLBACKS_OWNER) or cell is self.sites.discarded
+
+    def _instant(self, span: Span, cell: Cell) -> None:
+        if span.kind != LAUNCH:
+            self.memory_events.append(MemoryEvent(span, cell, span.start - self._left_out))
+            return
+        expects_kernel = _LAUNCHES.match(span.name) is not None
+        self.launches[span.detail] = Launch(cell, span.start, expects_kernel)
+        cell.launches += expects_kernel
+        cell.syncs += _SYNCS.match(span.name) is not None
+        if expects_kernel and not cell.op and cell.phase in records.MODEL_PHASES:
+            cell.flags |= records.NO_FORMULA | records.UNKNOWN_MACS  # A kernel that no operator accounts for.
+
+    def _absorb(self, span: Span, cell: Cell) -> int:
+        """Gives `cell` everything inside `span`. Returns the bytes that were allocated there and not freed."""
+        blocks: dict[int, int] = {}
+        pending = span.children[::-1]
+        while pending:
+            child = pending.pop()
+            kind = child.kind
+            if kind == ALLOCATION:
+                blocks[child.detail.address] = max(child.detail.nbytes, 0)
+                self.memory_events.append(MemoryEvent(child, cell, child.start - self._left_out))
+            elif kind in (LAUNCH, RELEASE):
+                self._instant(child, cell)
+            elif kind == OWN:
+                self._advance(child.start, cell)
+                self._own(child, cell.site, cell.phase)
+            elif kind == COLLECTIVE and cell.phase != COMMUNICATION:
+                self._advance(child.start, cell)
+                self._collective(child, cell.site, cell.phase)
+            else:
+                pending += child.children[::-1]
+        self._advance(span.end, cell)
+        return sum(blocks.values())
+
+    def _range(self, span: Span, site: Site, phase: int) -> None:
+        self._children(span, site, phase)
+
+    def _operator(self, span: Span, site: Site, phase: int) -> None:
+        if phase == AMBIENT:
+            phase = self._ambient
+        if span.sequence >= 0:
+            self.sites.mark(span.thread, span.sequence, site)
+        cell = self.last_operator = site.cell(phase, "" if phase == DATA else span.name)
+        cell.calls += phase != DATA
+        allocated = self._absorb(span, cell)
+        if phase in records.MODEL_PHASES:
+            self.counter.count(span, cell, allocated)
+            self._in_backward &= phase != FORWARD
+        elif phase != DATA:
+            self.counter.classify(span, cell)
+
+    def _layer(self, span: Span, site: Site, phase: int) -> None:
+        call: Call = span.detail
+        if phase in (BACKWARD, RECOMPUTE):
+            inner, inner_phase = self.sites.latest(call.layer), RECOMPUTE
+        else:
+            inner, inner_phase = self.sites.enter(call, site), FORWARD
+            self._in_backward = False
+            if phase == AMBIENT:
+                self._ambient = FORWARD
+        if call.sequences:
+            self.sites.mark(span.thread, call.sequences[0], inner)
+        self._children(span, inner, inner_phase)
+        if call.sequences:
+            self.sites.mark(span.thread, call.sequences[1], site)
+        between = inner.cell(inner_phase)
+        hook_ns = min(call.hook_ns, between.host_ns)
+        between.host_ns -= hook_ns
+        self._left_out += hook_ns
+
+    def _node(self, span: Span, site: Site, phase: int) -> None:
+        if not self._in_backward:
+            self._in_backward = True
+            self.backward_starts.append(span.start)
+        name = span.name.removeprefix(events.NODE_PREFIX)
+        if name.endswith("AccumulateGrad"):
+            owner = self.parameters.accumulator_site(span, self._last_node_site)
+        else:
+            thread = self.recording.windows[0].thread if span.detail is None else span.detail
+            # Hooks on the node can hide its number, but not that of the span inside.
+            sequence = max([span.sequence, *(child.sequence for child in span.children if child.name == name)])
+            owner = self.sites.maker_of(thread, sequence) if sequence >= 0 else self.sites.outside
+            self._last_node_site = owner
+        if name.removesuffix("Backward") in self._opaque_functions:
+            owner.cell(BACKWARD).flags |= records.NO_FORMULA | records.UNKNOWN_MACS
+        # Reentrant checkpointing repeats the forward pass here, and then starts a backward pass of its own.
+        self._children(span, owner, RECOMPUTE if name == "CheckpointFunctionBackward" else BACKWARD)
+        if phase == AMBIENT:
+            self._ambient = self._after_backward
+
+    def _phase(self, span: Span, site: Site, phase: int) -> None:
+        marked, layer = span.detail
+        if marked == CALLBACKS:
+            self._absorb(span, self.sites.of(records.CALLBACKS_OWNER).cell(CALLBACKS))
+        elif marked == records.IDLE:
+            self._absorb(span, self.sites.of(records.IDLE_OWNER).cell(records.IDLE))
+        elif marked == DATA:
+            self.saw_data = True
+            self._children(span, self.sites.of(records.DATA_OWNER), DATA)
+        elif marked == RECOMPUTE:
+            self._children(span, self.sites.outside if layer is None else self.sites.latest(layer), RECOMPUTE)
+        else:
+            ambient, after_backward, passes = self._ambient, self._after_backward, len(self.backward_starts)
+            self._ambient, self._after_backward = marked, OTHER if marked == FORWARD else marked
+            self._children(span, self.sites.outside, AMBIENT)
+            moved_on = marked == BACKWARD or len(self.backward_starts) > passes
+            self._ambient, self._after_backward = after_backward if moved_on else ambient, after_backward
+
+    def _collective(self, span: Span, _site: Site, _phase: int) -> None:
+        # FSDP appends the layer's name.
+        cell = self.sites.of(records.COMMUNICATION_OWNER).cell(COMMUNICATION, span.name.partition(" ")[0])
+        cell.calls += 1
+        self._absorb(span, cell)
+
+    def _own(self, span: Span, _site: Site, _phase: int) -> None:
+        if span.detail is not None:
+            self._instant(span, self.sites.discarded)
+        self._absorb(span, self.sites.discarded)
+        if self._cursor != _NEVER:
+            self._left_out += span.end - span.start
+
+    def _function(self, span: Span, site: Site, phase: int) -> None:
+        self.sites.mark(span.thread, span.sequence, site)
+        if any(child.kind not in (ALLOCATION, LAUNCH) for child in span.children) or site.owner < 0:
+            self._children(span, site, phase)
+            return
+        # It called no operator, so whatever it computed, it did so out of our sight.
+        self._opaque_functions.add(span.name)
+        cell = site.cell(phase, span.name)
+        cell.calls += 1
+        cell.flags |= records.NO_FORMULA | records.UNKNOWN_MACS
+        self._absorb(span, cell)
+
+    def _region(self, span: Span, site: Site, phase: int) -> None:
+        if phase == AMBIENT and self._ambient != OPTIMIZER:
+            # A compiled training_step, or a compiled function around the model.
+            self._ambient = FORWARD
+        if _has_fused_kernels(span) or (phase == AMBIENT and self._ambient == OPTIMIZER):
+            self._children(span, site, phase)
+            return
+        if site.owner == records.OUTSIDE:
+            site, phase = self.sites.latest(0), self._ambient if phase == AMBIENT else phase
+        if site.owner >= 0:
+            self.compiled.unmapped.add(site.owner)
+        site.cell(phase, COMPILED_REGION).flags |= records.NO_FORMULA
+        self._children(span, site, phase, COMPILED_REGION)
+
+    def _fused(self, span: Span, site: Site, phase: int) -> None:
+        if phase == AMBIENT:
+            phase = self._ambient
+        self._in_backward &= phase != FORWARD
+        cell = self.last_operator = self.compiled.cell_for(span, site, phase)
+        if span.detail.generated:
+            self._absorb(span, cell)
+        else:
+            self._children(span, cell.site, cell.phase)
+
+
+def _outermost_nodes(span: Span) -> list[Span]:
+    nodes = []
+    for child in span.children:
+        if child.kind == NODE:
+            nodes.append(child)
+        elif child.kind not in (OP, events.LAYER):
+            nodes += _outermost_nodes(child)
+    return nodes
+
+
+def _has_fused_kernels(span: Span) -> bool:
+    return any(
+        child.kind == events.FUSED or (child.kind != OP and _has_fused_kernels(child)) for child in span.children
+    )

@@ -1,0 +1,50 @@
+"""Notices compilation, for as long as a run is being profiled."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable
+
+from . import inductor
+from .patches import Patches
+from .torch_private import compile_listeners
+
+_log = logging.getLogger(__name__)
+
+
+class CompileWatch:
+    """Inductor is slow to import, so it is only touched once something is compiled."""
+
+    def __init__(self, on_compile: Callable[[], None], annotate: bool) -> None:
+        self._on_compile = on_compile
+        self._annotate = annotate
+        self._patches = Patches()
+        self._tried = False
+        self._listener = self._before_compile
+        self.why_unmapped = (
+            "it was compiled before profiling began, not by Inductor, or replayed as a CUDA graph"
+            if annotate
+            else "compiled_layers is off"
+        )
+
+    def keep_watching(self) -> None:
+        if self._listener not in (listeners := compile_listeners()):
+            listeners.append(self._listener)
+
+    def close(self) -> None:
+        if self._listener in (listeners := compile_listeners()):
+            listeners.remove(self._listener)
+        self._patches.undo()
+        self._tried = False
+
+    def _before_compile(self, *_: object) -> None:
+        self._on_compile()
+        if self._annotate and not self._tried:
+            self._tried = True
+            try:
+                supported = inductor.annotate_new_code(self._patches)
+            except Exception:
+                _log.debug("Could not prepare Inductor", exc_info=True)
+                supported = False
+            if not supported:
+                self.why_unmapped = "this version of torch gives none"

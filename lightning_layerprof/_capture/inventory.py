@@ -1,0 +1,117 @@
+"""The layers and parameters of a live model."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from fnmatch import fnmatchcase
+from functools import cache
+
+import torch
+from torch import nn
+
+from .._attribution.events import Alias
+from .._data.records import Layer, Model, Parameter
+from . import torch_private
+
+
+@cache
+def device_text(device: torch.device) -> str:
+    return str(device)
+
+
+@cache
+def dtype_text(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def type_name(kind: type) -> str:
+    # FSDP2 swaps a module's class for one that derives from FSDPModule and the original.
+    bases = kind.__bases__
+    return bases[1].__name__ if len(bases) == 2 and bases[0].__name__ == "FSDPModule" else kind.__name__
+
+
+def bytes_of(tensor: torch.Tensor) -> int:
+    if nn.parameter.is_lazy(tensor):
+        return 0
+    local = torch_private.local_part(tensor)
+    if local.is_sparse:
+        return bytes_of(local._values()) + bytes_of(local._indices())
+    return local.numel() * local.element_size()
+
+
+class Inventory:
+    """Made anew for each sample, as a model may change between them."""
+
+    def __init__(self, model: nn.Module, ignore: Sequence[str | type]) -> None:
+        self._globs = [pattern for pattern in ignore if isinstance(pattern, str)]
+        self._types = tuple(pattern for pattern in ignore if isinstance(pattern, type))
+        self.aliases: dict[str, Alias] = {}
+        self.layer_of: dict[int, int] = {}  # By a module's id; ignored modules are absent.
+        self.parameters: list[tuple[str, torch.Tensor, int]] = []
+        self.buffers: list[tuple[torch.Tensor, int]] = []
+        self._rows: list[tuple[str, nn.Module, int]] = []
+        self._seen_modules: dict[int, Alias] = {}
+        self._seen_tensors: set[int] = set()
+        self._visit(torch_private.unwrap(model), "", -1, False, ())
+
+    def _visit(self, module: nn.Module, name: str, parent: int, ignored: bool, path: tuple[int, ...]) -> None:
+        if id(module) in path:
+            return
+        alias = self._seen_modules.get(id(module))
+        if alias is None:
+            ignored = ignored or (parent >= 0 and self._is_ignored(module, name))
+            alias = Alias(parent if ignored else len(self._rows), type_name(type(module)), not ignored)
+            self._seen_modules[id(module)] = alias
+            if not ignored:
+                self.layer_of[id(module)] = alias.layer
+                self._rows.append((name, module, parent))
+            self._add_tensors(module, name, alias.layer)
+        self.aliases[name] = alias
+        for key, child in torch_private.children_of(module):
+            self._visit(child, f"{name}.{key}" if name else key, alias.layer, not alias.has_row, (*path, id(module)))
+
+    def _is_ignored(self, module: nn.Module, name: str) -> bool:
+        labels = (name, type_name(type(module)))
+        matches = any(label == glob or fnmatchcase(label, glob) for glob in self._globs for label in labels)
+        return matches or isinstance(module, self._types)
+
+    def _add_tensors(self, module: nn.Module, name: str, layer: int) -> None:
+        for key, parameter in torch_private.parameters_of(module):
+            if parameter is not None and id(parameter) not in self._seen_tensors:
+                self._seen_tensors.add(id(parameter))
+                self.parameters.append((f"{name}.{key}" if name else key, parameter, layer))
+        self.buffers += [(buffer, layer) for buffer in torch_private.buffers_of(module)]
+
+    def clear(self) -> None:
+        for references in (self.parameters, self.buffers, self._rows):
+            references.clear()
+
+    @property
+    def scripted(self) -> list[int]:
+        return [index for index, (_, module, _) in enumerate(self._rows) if isinstance(module, torch.jit.ScriptModule)]
+
+    def main_device(self) -> torch.device | None:
+        devices = [tensor.device for _, tensor, _ in self.parameters] or [tensor.device for tensor, _ in self.buffers]
+        return next((device for device in devices if device.type != "cpu"), devices[0] if devices else None)
+
+    def describe(self, call_devices: Mapping[int, str], default_device: str) -> Model:
+        """Taken after the step, when lazy modules have their types and shapes."""
+        devices = dict(call_devices)
+        devices.update((layer, device_text(tensor.device)) for _, tensor, layer in reversed(self.parameters))
+        layers = []
+        for index, (name, module, parent) in enumerate(self._rows):
+            kind = module.original_name if isinstance(module, torch.jit.RecursiveScriptModule) else None
+            device = devices.setdefault(index, devices.get(parent, default_device))
+            layers.append(Layer(name, str(kind or type_name(type(module))), parent, device))
+        parameters = tuple(
+            Parameter(
+                name,
+                layer,
+                None if nn.parameter.is_lazy(tensor) else tuple(tensor.shape),
+                dtype_text(tensor.dtype),
+                bytes_of(tensor),
+                tensor.requires_grad,
+            )
+            for name, tensor, layer in self.parameters
+        )
+        return Model(tuple(layers), parameters)

@@ -1,0 +1,191 @@
+"""Opens a range around each call of a layer.
+
+This wraps `Module.__call__` and registers no hook. Nothing is stored on a module, so a copy made meanwhile is clean;
+fast paths that look for hooks stay on; a layer's own hooks count as its work; and Ctrl-C closes the range too.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import threading
+from collections.abc import Callable, Mapping
+from time import perf_counter_ns
+from typing import Any
+
+import torch
+from torch import nn
+
+from .._attribution.events import LAYER, OWN, PHASE, Call, Phase
+from .._data.records import OUTPUT, RECOMPUTE
+from . import torch_private
+from .inventory import device_text
+from .marks import Marks
+from .patches import Patches
+from .tensor_stats import TensorStats
+from .torch_private import never_compiled, next_sequence_number, outside_dynamo
+
+_MAX_TENSORS = 16
+_MAX_ITEMS = 64
+_MAX_DEPTH = 4
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    if isinstance(error, MemoryError | torch.OutOfMemoryError):
+        return True
+    return isinstance(error, RuntimeError) and any(s in str(error) for s in ("out of memory", "can't allocate memory"))
+
+
+def tensors_in(value: object, found: list[torch.Tensor] | None = None, depth: int = 0) -> list[torch.Tensor]:
+    found = [] if found is None else found
+    if isinstance(value, torch.Tensor):
+        if not value.is_nested and len(found) < _MAX_TENSORS:
+            found.append(value)
+    elif depth < _MAX_DEPTH:
+        for item in _items(value)[:_MAX_ITEMS]:
+            tensors_in(item, found, depth + 1)
+    return found
+
+
+def _items(value: object) -> list[object] | tuple[object, ...]:
+    if isinstance(value, tuple | list):
+        return value
+    if isinstance(value, Mapping):
+        return list(value.values())
+    if dataclasses.is_dataclass(value):
+        return [getattr(value, field.name, None) for field in dataclasses.fields(value)]
+    return ()
+
+
+@dataclasses.dataclass(slots=True)
+class _Open:
+    call: Call
+    key: str
+    first_sequence: int
+    is_wrapper: bool
+
+
+class _Stack(threading.local):
+    def __init__(self) -> None:
+        self.calls: list[_Open] = []
+
+
+class LayerCalls:
+    def __init__(
+        self,
+        layer_of: Mapping[int, int],
+        marks: Marks,
+        stats: TensorStats | None,
+        before_call: Callable[[], None],
+        on_error: Callable[[Exception], None],
+    ) -> None:
+        self._layer_of = layer_of
+        self._marks = marks
+        self._stats = stats
+        self._before_call = before_call
+        self._on_error = on_error
+        self._stack = _Stack()
+        self._attached = False
+        self.devices: dict[int, str] = {}
+        self.ran_out_of_memory: int | None = None
+
+    def attach(self, patches: Patches) -> None:
+        original = nn.Module.__call__
+        enter, leave = outside_dynamo(self._enter), outside_dynamo(self._leave)
+
+        @never_compiled
+        def call_layer(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            opened = enter(module, args, kwargs)
+            if opened is None:
+                return original(module, *args, **kwargs)
+            try:
+                output = original(module, *args, **kwargs)
+            except BaseException as error:
+                leave(opened, None, error)
+                raise
+            leave(opened, output, None)
+            return output
+
+        self._attached = True
+        patches.on_undo(self._detach)
+        patches.replace(nn.Module, "__call__", call_layer)
+        self._mark_recomputation(patches)
+
+    def _detach(self) -> None:
+        self._attached = False
+
+    def _enter(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Open | None:
+        try:
+            is_wrapper = isinstance(module, torch_private.OptimizedModule)
+            layer = self._layer_of.get(id(torch_private.unwrap(module) if is_wrapper else module))
+            if layer is None or not self._attached or self._is_no_call(module, layer):
+                return None
+            self._before_call()
+            if not self._attached:
+                return None
+            call = Call(layer)
+            key = self._marks.open(LAYER, call)
+            began = perf_counter_ns()
+            inputs = tensors_in(kwargs, tensors_in(args)) if kwargs else tensors_in(args)
+            call.inputs = tuple([tuple(tensor.shape) for tensor in inputs])
+            if inputs:
+                self.devices[layer] = device_text(inputs[0].device)
+            opened = _Open(call, key, next_sequence_number(), is_wrapper)
+            self._stack.calls.append(opened)
+            call.hook_ns = perf_counter_ns() - began
+        except Exception as error:
+            self._on_error(error)
+            return None
+        return opened
+
+    def _is_no_call(self, module: nn.Module, layer: int) -> bool:
+        calls = self._stack.calls
+        if calls and calls[-1].is_wrapper and calls[-1].call.layer == layer:
+            return True
+        # To run `training_step` inside DDP, Lightning calls the module with a stand-in for `forward`.
+        redirected = layer == 0 and getattr(vars(module).get("forward"), "__name__", "") == "wrapped_forward"
+        return redirected or torch_private.is_jit_tracing()
+
+    def _leave(self, opened: _Open, output: object, raised: BaseException | None) -> None:
+        try:
+            began = perf_counter_ns()
+            self._stack.calls.pop()
+            call = opened.call
+            call.sequences = (opened.first_sequence, next_sequence_number())
+            outputs = tensors_in(output)
+            call.outputs = tuple([tuple(tensor.shape) for tensor in outputs])
+            call.output_bytes = sum([tensor.numel() * tensor.element_size() for tensor in outputs])
+            if raised is not None and self.ran_out_of_memory is None and is_out_of_memory(raised):
+                self.ran_out_of_memory = call.layer
+            call.hook_ns += perf_counter_ns() - began
+            if self._stats is not None and self._attached and not torch_private.in_backward():
+                key = self._marks.open(OWN)
+                self._stats.add(call.layer, OUTPUT, outputs)
+                self._marks.close(key)
+            self._marks.close(opened.key)
+        except Exception as error:
+            self._on_error(error)
+
+    def _mark_recomputation(self, patches: Patches) -> None:
+        """Non-reentrant checkpointing repeats a function inside whichever backward node first needs its results."""
+        original = torch_private.CheckpointFrame.__init__
+        open_range, close_range = outside_dynamo(self._open_recomputation), outside_dynamo(self._marks.close)
+
+        @never_compiled
+        def initialize(frame: object, recompute_fn: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+            calls = self._stack.calls
+            caller = calls[-1].call.layer if calls else None
+
+            @never_compiled
+            def recompute(*inputs: Any, **options: Any) -> Any:
+                key = open_range(caller)
+                try:
+                    return recompute_fn(*inputs, **options)
+                finally:
+                    close_range(key)
+
+            original(frame, recompute, *args, **kwargs)
+
+        patches.replace(torch_private.CheckpointFrame, "__init__", initialize)
+
+    def _open_recomputation(self, caller: int | None) -> str:
+        return self._marks.open(PHASE, Phase(RECOMPUTE, caller)) if self._attached else ""

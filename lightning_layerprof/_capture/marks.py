@@ -1,0 +1,41 @@
+"""Our own ranges in the profiler's stream of events. Each has a unique name that leads back to what it means."""
+
+from __future__ import annotations
+
+from itertools import count
+from typing import Any, NamedTuple
+
+from .torch_private import Range
+
+
+class Meaning(NamedTuple):
+    kind: int
+    detail: Any = None
+    name: str = ""
+
+
+class Marks:
+    def __init__(self) -> None:
+        self.meanings: dict[str, Meaning] = {}
+        self._numbers = count()
+        self._open: dict[str, Any] = {}
+
+    def open(self, kind: int, detail: Any = None, name: str = "") -> str:
+        key = f"layerprof {next(self._numbers)}"
+        self.meanings[key] = Meaning(kind, detail, name)
+        opened = self._open[key] = Range(key)
+        opened.__enter__()
+        return key
+
+    def close(self, key: str) -> None:
+        opened = self._open.pop(key, None)
+        if opened is not None:
+            opened.__exit__(None, None, None)
+
+    def point(self, kind: int, detail: Any = None, name: str = "") -> None:
+        self.close(self.open(kind, detail, name))
+
+    def close_all(self) -> None:
+        """A range that outlives its profiler writes to freed memory if another profiler is running by then."""
+        for key in reversed(list(self._open)):
+            self.close(key)

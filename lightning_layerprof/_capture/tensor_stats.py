@@ -1,0 +1,73 @@
+"""Moments of weights, outputs and gradients. They stay on the device until the step is over, so nothing waits."""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections import defaultdict
+from collections.abc import Iterable
+
+import torch
+from torch import nn
+
+from .._data.records import Columns, floats, integers
+from . import torch_private
+
+_CHUNK = 2**20  # Bounds the memory of our own temporaries.
+_VALUES_FOR_HISTOGRAM = 256
+_TENSORS_FOR_HISTOGRAM = 4
+
+
+class TensorStats:
+    def __init__(self) -> None:
+        self._counts: dict[tuple[int, int], int] = defaultdict(int)
+        self._moments: dict[tuple[int, int], list[torch.Tensor]] = defaultdict(list)
+        self._values: dict[tuple[int, int], list[torch.Tensor]] = defaultdict(list)
+
+    def add(self, layer: int, kind: int, tensors: Iterable[torch.Tensor]) -> None:
+        with torch_private.unobserved():
+            for tensor in tensors:
+                if not nn.parameter.is_lazy(tensor) and _is_readable(local := torch_private.local_part(tensor)):
+                    self._add((layer, kind), local.detach().reshape(-1))
+
+    def _add(self, key: tuple[int, int], flat: torch.Tensor) -> None:
+        self._counts[key] += len(flat)
+        precise = torch.float32 if flat.device.type == "mps" else torch.float64
+        if len(self._values[key]) < _TENSORS_FOR_HISTOGRAM:
+            # An odd stride does not fall in step with the usual widths.
+            self._values[key].append(flat[:: len(flat) // _VALUES_FOR_HISTOGRAM | 1].to(precise, copy=True))
+        for chunk in flat.split(_CHUNK):
+            values = chunk.to(precise)
+            finite = values.isfinite()
+            kept = values.where(finite, 0)
+            low, high = values.where(finite, math.inf).min(), values.where(finite, -math.inf).max()
+            self._moments[key].append(torch.stack([finite.sum().to(precise), kept.sum(), kept.dot(kept), low, high]))
+
+    def clear(self) -> None:
+        self._moments.clear()
+        self._values.clear()
+
+    def columns(self) -> Columns:
+        rows = []
+        for key, moments in self._moments.items():
+            finite, sums, squares, lows, highs = zip(*(part.tolist() for part in moments), strict=True)
+            count = int(sum(finite))
+            figures = (sum(sums), sum(squares), min(lows), max(highs))
+            rows.append((*key, count, self._counts[key] - count, *map(_representable, figures)))
+        names = ("owner", "kind", "count", "nonfinite", "sum", "squares", "min", "max")
+        columns = enumerate(zip(names, zip(*rows, strict=True), strict=False))
+        return {name: integers(column) if index < 4 else floats(column) for index, (name, column) in columns}
+
+    def values(self, layer: int, kind: int) -> list[float]:
+        return [v for part in self._values.get((layer, kind), ()) for v in part.tolist() if math.isfinite(v)]
+
+
+def _is_readable(tensor: torch.Tensor) -> bool:
+    plain = type(tensor) in (torch.Tensor, nn.Parameter) and not torch_private.is_transformed(tensor)
+    dense = plain and tensor.layout == torch.strided and not tensor.is_meta
+    return dense and tensor.is_floating_point() and tensor.numel() > 0
+
+
+def _representable(value: float) -> float:
+    """JSON has no infinity."""
+    return 0.0 if math.isnan(value) else max(-sys.float_info.max, min(sys.float_info.max, value))

@@ -1,0 +1,145 @@
+"""Every private name of torch that capture relies on, apart from Inductor's, which are in inductor.py."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import gc
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+import torch._dynamo
+import torch.utils._python_dispatch
+import torch.utils._pytree
+import torch.utils.checkpoint
+from torch import nn
+from torch.autograd import profiler
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+_C: Any = torch._C
+_dynamo: Any = torch._dynamo
+
+Range = _C._profiler._RecordFunctionFast
+TensorMetadata = _C._profiler._TensorMetadata
+KINETO_EVENT = _C._profiler._EventType.Kineto
+CheckpointFrame: Any = torch.utils.checkpoint._CheckpointFrame
+OptimizedModule: Any = _dynamo.eval_frame.OptimizedModule
+PROFILER_ENTRY_POINTS = ("_prepare_trace", "_start_trace")
+
+next_sequence_number: Callable[[], int] = _C._autograd._get_sequence_nr
+_set_eval_frame = _C._dynamo.eval_frame.set_eval_frame
+
+_WRAPPER_CHILDREN = ("_orig_mod", "_forward_module", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+
+
+def never_compiled(function: Callable[_P, _R]) -> Callable[_P, _R]:
+    """Dynamo passes over this function's frame, but still compiles what it calls."""
+    _dynamo.eval_frame.skip_code(function.__code__)
+    return function
+
+
+def outside_dynamo(function: Callable[_P, _R]) -> Callable[_P, _R]:
+    """For our code that can run between two graphs of a compiled function, where Dynamo would compile it too."""
+
+    @functools.wraps(function)
+    @never_compiled
+    def run(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+        callback = _set_eval_frame(None)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            _set_eval_frame(callback)
+
+    return run
+
+
+def compile_listeners() -> list[Callable[..., None]]:
+    """Dynamo calls these before it traces a frame. `torch.compiler.reset()` empties the list."""
+    listeners: list[Callable[..., None]] = _dynamo.callback_handler.start_callbacks
+    return listeners
+
+
+def unwrap(module: nn.Module) -> nn.Module:
+    while True:
+        children = module._modules
+        parallel = isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel)
+        inner = next(
+            (children[key] for key in (("module",) if parallel else _WRAPPER_CHILDREN) if key in children), None
+        )
+        if inner is None:
+            return module
+        module = inner
+
+
+def children_of(module: nn.Module) -> list[tuple[str, nn.Module]]:
+    """Unlike `named_children`, with every name of a shared module."""
+    return [(name, unwrap(child)) for name, child in module._modules.items() if child is not None]
+
+
+def parameters_of(module: nn.Module) -> Iterable[tuple[str, torch.Tensor | None]]:
+    return module._parameters.items()
+
+
+def buffers_of(module: nn.Module) -> list[torch.Tensor]:
+    return [buffer for _, buffer in module._buffers.items() if buffer is not None]
+
+
+def buffer_slots(module: nn.Module) -> Any:
+    """The mapping in which a module keeps its own buffers."""
+    return module._buffers
+
+
+def map_tensors(function: Callable[[torch.Tensor], torch.Tensor], nested: _R) -> _R:
+    mapped: _R = torch.utils._pytree.tree_map_only(torch.Tensor, function, nested)
+    return mapped
+
+
+def local_part(tensor: torch.Tensor) -> torch.Tensor:
+    """This rank's shard of a DTensor."""
+    return tensor if type(tensor) in (torch.Tensor, nn.Parameter) else getattr(tensor, "_local_tensor", tensor)
+
+
+def identity_of(tensor: torch.Tensor) -> int:
+    """What the profiler reports as an operand's `impl_ptr`."""
+    return int(tensor._cdata)
+
+
+def is_transformed(tensor: torch.Tensor) -> bool:
+    return bool(_C._functorch.is_functorch_wrapped_tensor(tensor))
+
+
+def is_jit_tracing() -> bool:
+    return _C._get_tracing_state() is not None
+
+
+def in_backward() -> bool:
+    return bool(_C._current_graph_task_id() != -1)
+
+
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """Operators in here reach neither autograd nor a dispatch mode, such as selective checkpointing's."""
+    with torch.no_grad(), torch.utils._python_dispatch._disable_current_modes():
+        yield
+
+
+def end_record_function(range_: Any) -> None:
+    """Ends a `record_function` early. Its own exit then does nothing."""
+    with _C.DisableTorchFunctionSubclass():
+        torch.ops.profiler._record_function_exit._RecordFunction(range_.record)
+
+
+def another_profiler_is_active() -> bool:
+    if _C._autograd._profiler_enabled() or profiler._is_profiler_enabled:
+        return True
+    # One that is warming up is not enabled yet. Looking for it is slow, so first see whether any was ever made.
+    if "ProfilerStep" not in profiler.KinetoStepTracker._step_dict:
+        return False
+    others = (found for found in gc.get_referrers(profiler.profile) if type(found) is profiler.profile)
+    return any(getattr(other, "entered", False) and other.kineto_results is None for other in others)
+
+
+def default_store() -> Any:
+    return torch.distributed.distributed_c10d._get_default_store()

@@ -1,0 +1,139 @@
+"""Which rule counts which operator."""
+
+from __future__ import annotations
+
+import enum
+import math
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
+from typing import Any, NamedTuple, TypeAlias, TypeVar
+
+Arguments: TypeAlias = Sequence[Any]
+Formula: TypeAlias = Callable[..., "Cost"]
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+
+class Tensor(tuple[int, ...]):
+    """What a formula knows of a tensor. It is its own shape, so `x[0]` and `x.shape[0]` both work."""
+
+    dtype: str = "unknown"
+    itemsize: int | None = None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self)
+
+    @property
+    def ndim(self) -> int:
+        return len(self)
+
+    def numel(self) -> int:
+        return math.prod(self)
+
+
+class Cost(NamedTuple):
+    macs: int = 0
+    other: int = 0  # Arithmetic beyond the 2 x MACs.
+
+    @property
+    def flops(self) -> int:
+        return 2 * self.macs + self.other
+
+
+class Role(enum.Enum):
+    VIEW = enum.auto()  # Touches no data.
+    MOVE = enum.auto()  # Copies, fills or gathers, without arithmetic.
+    ARITHMETIC = enum.auto()
+    PRODUCT = enum.auto()  # Has MACs.
+    COMPOSITE = enum.auto()
+    UNKNOWN = enum.auto()
+
+
+class Rule(NamedTuple):
+    role: Role
+    formula: Formula | None = None
+    needs_lists: bool = False  # Lists of integers are costly to fetch from the live profiler.
+    from_user: bool = False
+
+
+_UNKNOWN = Rule(Role.UNKNOWN)
+_rules: dict[str, Rule] = {}
+
+
+def declare(names: str, rule: Rule) -> None:
+    for name in names.split():
+        _rules[name if "::" in name else f"aten::{name}"] = rule
+
+
+def counts(names: str, role: Role = Role.ARITHMETIC, *, needs_lists: bool = False) -> Callable[[_F], _F]:
+    """Registers a formula for the operators `names` and their in-place forms. It gets their positional arguments."""
+
+    def register(formula: _F) -> _F:
+        declare(names, Rule(role, formula, needs_lists))
+        return formula
+
+    return register
+
+
+@cache
+def rule_for(name: str) -> Rule:
+    if name in _rules:
+        return _rules[name]
+    if name.endswith("_") and name[:-1] in _rules:
+        return _rules[name[:-1]]
+    if name.startswith("aten::_foreach_"):
+        single = rule_for(name.replace("_foreach_", ""))
+        if single.formula is not None:
+            return Rule(single.role, _over_lists(single.formula))
+        return single
+    return _UNKNOWN
+
+
+def _over_lists(formula: Formula) -> Formula:
+    def total(first: list[Tensor], *rest: Any) -> Cost:
+        columns = [argument if isinstance(argument, list) else [argument] * len(first) for argument in rest]
+        return Cost(other=sum(formula(*arguments).other for arguments in zip(first, *columns, strict=False)))
+
+    return total
+
+
+def register_flops(name: str) -> Callable[[_F], _F]:
+    """Registers the decorated function as the formula of an operator, replacing any earlier one.
+
+    The function gets the operator's arguments by position. A tensor arrives as a tuple of its sizes that also has
+    `.shape`, `.dtype` (such as `"float32"`) and `.numel()`. It returns the FLOPs, or a dict with `"macs"` and, if
+    they are more than 2 x MACs, `"flops"`.
+
+        @register_flops("mylib::my_op")
+        def my_op(x, weight, *rest):
+            return {"macs": x.numel() * weight.shape[0]}
+    """
+    if not isinstance(name, str) or "::" not in name or len(name.split()) != 1:
+        raise ValueError(f"name must be an operator's qualified name, such as 'mylib::my_op', not {name!r}")
+
+    def register(function: _F) -> _F:
+        def formula(*arguments: Any) -> Cost:
+            return _as_cost(function(*arguments))
+
+        # The profiler reports no overload names.
+        declare(name.partition(".")[0], Rule(Role.PRODUCT, formula, needs_lists=True, from_user=True))
+        rule_for.cache_clear()
+        return function
+
+    return register
+
+
+def _as_cost(result: object) -> Cost:
+    figures = dict(result) if isinstance(result, Mapping) else {"flops": result}
+    if not figures or figures.keys() - {"macs", "flops"}:
+        raise ValueError(f"a formula must return a number or a dict of 'macs' and 'flops', not {result!r}")
+    macs = _whole(figures.get("macs", 0))
+    return Cost(macs, _whole(figures.get("flops", 2 * macs)) - 2 * macs)
+
+
+def _whole(number: Any) -> int:
+    whole = round(number) if isinstance(number, float) else operator.index(number)
+    if not 0 <= whole < 2**60:
+        raise ValueError(f"a formula returned {number!r}, which is not a count")
+    return whole

@@ -1,0 +1,1 @@
+"""The terminal, TensorBoard, exports, plots and the web view."""

@@ -1,0 +1,131 @@
+"""The public `Profile`, and `load`."""
+
+from __future__ import annotations
+
+import os
+from typing import TYPE_CHECKING
+
+from ._analysis.analysis import Analysis
+from ._analysis.comparison import compare
+from ._analysis.findings import Finding, findings
+from ._data import format as file_format
+from ._data.columns import check_choice
+from ._data.files import PathLike, ProfileError, find_profile, read_json, write_atomically
+from ._data.records import ProfileData
+from ._outputs import console, plots, report, views
+from ._table import Table
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+class Profile:
+    """The sampled steps of one run. Get one from a profiler's `.profile`, from `profile()` or from `load()`."""
+
+    def __init__(self, data: ProfileData) -> None:
+        self._data = data
+        self._all = Analysis(data)
+
+    def _analysis(self, rank: int | None, step: int | None = None) -> Analysis:
+        return self._all if rank is None and step is None else Analysis(self._data.select(rank, step))
+
+    @property
+    def steps(self) -> list[int]:
+        """The sampled steps. A very long run keeps an evenly spread part of them."""
+        return self._data.steps
+
+    @property
+    def ranks(self) -> list[int]:
+        """The ranks that have samples."""
+        return self._data.ranks
+
+    def table(
+        self,
+        by: str = "layer",
+        *,
+        inclusive: bool = True,
+        stat: str = "mean",
+        rank: int | None = None,
+        step: int | None = None,
+    ) -> Table:
+        """The figures, a row for each layer, group, type, op, call, parameter or phase.
+
+        Args:
+            by: What a row is.
+            inclusive: Whether a layer includes the layers below it. If not, the rows add up to the step.
+            stat: mean, median, p95, min, max, std or sum, over the steps.
+            rank: One rank's figures. By default each step is the mean of all ranks.
+            step: One sample's raw values.
+        """
+        return Table(self._analysis(rank, step).table(by, inclusive, stat))
+
+    def total(
+        self, column: str, *, stat: str = "mean", rank: int | None = None, step: int | None = None
+    ) -> float | None:
+        """One figure of the whole step, such as `total_ms`, `total_flops` or `peak_bytes`. None if it is unknown."""
+        return self._analysis(rank, step).total(column, stat)
+
+    def show(self, view: str = "summary", *, rank: int | None = None) -> None:
+        """Prints the summary, tree, table, flow or ops view."""
+        check_choice("view", view, views.VIEWS)
+        console.emit(views.render(view, self._analysis(rank)))
+
+    def findings(self) -> list[Finding]:
+        """What to change, with the most at stake first."""
+        return findings(self._all)
+
+    def compare(self, baseline: Profile) -> Table:
+        """Each layer's change since `baseline`, the largest real changes first, and last the whole step's."""
+        if not isinstance(baseline, Profile):
+            raise TypeError(f"baseline must be a Profile, not {type(baseline).__name__}. Open a file with load().")
+        return Table(compare(self._all, baseline._all))
+
+    def plot_memory(
+        self, *, size: tuple[float, float] = (8, 4), cmap: str = "tab10", rank: int | None = None
+    ) -> Figure:
+        """Memory over the latest sampled step, by phase. Needs matplotlib."""
+        return plots.memory_over_step(self._analysis(rank), size, cmap)
+
+    def save(self, path: PathLike, *, baseline: Profile | None = None) -> None:
+        """Writes the profile as `.json`, or as one offline `.html` report, which can compare it with `baseline`."""
+        suffix = os.path.splitext(path)[1].lower()
+        check_choice("file type", suffix, (".json", ".html"))
+        if suffix == ".html":
+            write_atomically(path, report.page(self._all, baseline and baseline._all))
+        elif baseline is not None:
+            raise ValueError("baseline is only for an .html report")
+        else:
+            write_atomically(path, file_format.encode(self._data))
+
+    def __eq__(self, other: object) -> bool:
+        return self._data == other._data if isinstance(other, Profile) else NotImplemented
+
+    __hash__ = None  # type: ignore[assignment]
+
+    def __reduce__(self) -> tuple[type[Profile], tuple[ProfileData]]:
+        return Profile, (self._data,)
+
+    def __repr__(self) -> str:
+        layers = len(self._all.latest.model.layers) if self._data.samples else 0
+        return f"<Profile: {len(self.steps)} samples of {layers} layers>"
+
+    def _repr_html_(self) -> str:
+        return console.as_html(views.render("summary", self._all))
+
+
+def load(path: PathLike) -> Profile:
+    """Opens a saved profile, a log folder that holds one, or a `torch.profiler` trace. Imports no torch.
+
+    Raises:
+        FileNotFoundError: If there is no such file, or no profile in the folder.
+        ValueError: If the file is damaged, foreign, too large, or from a newer release.
+    """
+    file = find_profile(path)
+    document = read_json(file)
+    if file_format.is_profile(document):
+        return Profile(file_format.decode(document, file))
+    from ._capture.trace import is_trace, read_trace
+
+    if is_trace(document):
+        return Profile(read_trace(document, file))
+    raise ProfileError(f"{file} is neither a saved profile nor a torch.profiler trace")
