@@ -21,7 +21,7 @@ from .inventory import type_name
 from .marks import Marks
 from .patches import Patches
 
-_LISTENER = "_layerprof_listener_v1"  # Part of the cache key: a change to what the line holds needs a new name.
+_LISTENER = "_layerprof_listener_1"  # Part of the cache key: a change to what the line holds needs a new name.
 _log = logging.getLogger(__name__)
 _PRODUCTS = ("mm", "bmm", "addmm", "baddbmm", "mv", "dot")
 _REDUCTIONS = ("sum", "mean", "var_mean", "amax", "amin", "max", "min", "prod", "any", "prepare_softmax_online")
@@ -109,8 +109,10 @@ class _Graph:
 
 
 def _annotate_operator(kernel: Any, *_: Any, **__: Any) -> None:
-    nodes = [kernel.origin_node] if kernel.origin_node is not None else list(kernel.origins)
-    _write_line("", [_owner_of_product(node) for node in nodes[-1:]], generated=False)
+    # Its origins include the views and copies that feed it, which may be other layers' work.
+    candidates = [node for node in (kernel.fx_node, kernel.origin_node, *kernel.origins) if node is not None]
+    itself = [node for node in candidates if _op_name(node) == _op_name(kernel.op_overload) and node in kernel.origins]
+    _write_line("", [_owner_of_product(node) for node in (itself or candidates)[:1]], generated=False)
 
 
 def _owner_of_product(node: Any) -> Any:

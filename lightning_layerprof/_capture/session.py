@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -81,7 +82,7 @@ class Session:
         self._first_sequence = torch_private.next_sequence_number()
         self._foreign_ranges: dict[int, object] = {}
         self._windows: list[tuple[Any, str]] = []
-        self._window = ""
+        self._window = self._collection = ""
         self._with_gradient_stats: set[int] = set()
 
     def start(self, phase: int) -> None:
@@ -125,7 +126,9 @@ class Session:
         self.state.stop_watching()
         self._windows.clear()
         # The profiler belongs to its thread, and autograd puts that thread's settings back after each node.
-        if self._profiler is not None and threading.get_ident() == self._thread and not torch_private.in_backward():
+        can_stop = threading.get_ident() == self._thread and not torch_private.in_backward()
+        # Dynamo has ranges open that we cannot end, so after a compilation it runs until the step's end.
+        if self._profiler is not None and can_stop and reason != COMPILED:
             self._stop_profiler()
 
     def read(self, why_unmapped: str) -> Recording | None:
@@ -225,6 +228,9 @@ class Session:
         self.calls.attach(self.patches)
         self.patches.on_undo(register_optimizer_step_post_hook(outside_dynamo(self._after_update)).remove)
         inductor.listen_to_kernels(self.patches, self.marks)
+        on_collection = outside_dynamo(self._on_garbage_collection)
+        gc.callbacks.append(on_collection)
+        self.patches.on_undo(partial(gc.callbacks.remove, on_collection))
         for name in torch_private.PROFILER_ENTRY_POINTS:
             self._before(profiler.profile, name, self._stand_down)
         # If we stop early, ranges that others have open must end first: see Marks.close_all.
@@ -266,6 +272,14 @@ class Session:
         nodes = torch_private.next_sequence_number() - self._first_sequence
         if (len(self.marks.meanings) + max(nodes, 0)) * _LEAST_EVENTS_PER_CALL_OR_NODE > self._settings.max_events:
             self.abandon(TOO_MANY_EVENTS)
+
+    def _on_garbage_collection(self, edge: str, about: dict[str, int]) -> None:
+        """A full collection is no layer's doing, and our own records make one likelier. So it is left out."""
+        if about["generation"] == 2 and self.recording and threading.get_ident() == self._thread:
+            if edge == "start":
+                self._collection = self.marks.open(OWN)
+            else:
+                self.marks.close(self._collection)
 
     def _on_release(self, address: int, _reference: object) -> None:
         if self.recording:

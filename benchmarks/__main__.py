@@ -1,0 +1,42 @@
+"""Measures overhead, fidelity, growth and coverage, and prints the tables of docs/performance.md."""
+
+import argparse
+import logging
+import os
+import platform
+import warnings
+
+import lightning
+import torch
+
+from . import coverage, growth, overhead
+
+PARTS = {
+    "cost": overhead.sample_cost,
+    "unsampled": overhead.unsampled_step,
+    "fidelity": overhead.fidelity,
+    "layers": growth.with_layers,
+    "samples": growth.with_samples,
+    "breadth": coverage.breadth,
+    "compiled": coverage.compiled,
+}
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--rounds", type=int, default=15)
+    options = parser.parse_args()
+    os.environ["LAYERPROF_STRICT"] = "1"
+    for name in ("lightning.pytorch", "lightning.pytorch.utilities.rank_zero", "lightning.fabric"):
+        logging.getLogger(name).setLevel(logging.ERROR)
+    warnings.simplefilter("ignore")
+    torch.set_num_threads(1)
+    print(f"Python {platform.python_version()}, torch {torch.__version__}, Lightning {lightning.__version__}, {options.device}")
+    for part in options.only:
+        torch.manual_seed(0)
+        PARTS[part](options.device, options.rounds)
+
+
+main()

@@ -1,0 +1,41 @@
+"""Timing, and ratios with their spread."""
+
+import statistics
+import time
+
+import torch
+
+
+def clock(device):
+    if torch.device(device).type == "cuda":
+        torch.cuda.synchronize(device)
+    return time.perf_counter()
+
+
+def timed(function, device="cpu"):
+    began = clock(device)
+    function()
+    return clock(device) - began
+
+
+def spread(values, digits=2):
+    """The median, and the quartiles."""
+    low, middle, high = statistics.quantiles(values, n=4) if len(values) > 1 else values * 3
+    return f"{middle:.{digits}f} ({low:.{digits}f} to {high:.{digits}f})"
+
+
+def print_table(title, headings, rows):
+    print(f"\n{title}\n")
+    for cells in (headings, ["---"] * len(headings), *rows):
+        print(f"| {' | '.join(map(str, cells))} |", flush=True)
+
+
+def training_step(workload):
+    optimizer = torch.optim.AdamW(workload.model.parameters(), lr=1e-5)
+
+    def step():
+        optimizer.zero_grad()
+        workload.loss(workload.model).backward()
+        optimizer.step()
+
+    return step, optimizer

@@ -1,0 +1,97 @@
+"""Models, built from configs with nothing to download. Each comes with a function that gives its loss."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import nn
+from torch.nn import functional
+
+
+class Workload(NamedTuple):
+    model: nn.Module
+    loss: Callable[[nn.Module], torch.Tensor]
+
+
+def _classifier(model, shape, device):
+    images, labels = torch.randn(shape, device=device), torch.zeros(shape[0], dtype=torch.long, device=device)
+    return Workload(model.to(device), lambda model: functional.cross_entropy(model(images), labels))
+
+
+def _language_model(kind, config, device, shape=(4, 128), **settings):
+    import transformers
+
+    model = getattr(transformers, kind)(getattr(transformers, config)(vocab_size=1000, **settings))
+    tokens = torch.randint(3, 1000, shape, device=device)
+    return Workload(model.to(device).train(), lambda model: model(input_ids=tokens, labels=tokens).loss)
+
+
+def _torchvision(name, shape, device, **settings):
+    import torchvision
+
+    return _classifier(torchvision.models.get_model(name, **settings), shape, device)
+
+
+def _timm(name, device):
+    import timm
+
+    return _classifier(timm.create_model(name), (2, 3, 224, 224), device)
+
+
+def resnet18(device="cpu"):
+    return _torchvision("resnet18", (8, 3, 64, 64), device)
+
+
+_DECODER = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 4, "use_cache": False}
+
+
+def llama(device="cpu", layers=4):
+    return _language_model("LlamaForCausalLM", "LlamaConfig", device, num_hidden_layers=layers, **_DECODER)
+
+
+def tiny_layers(device="cpu", layers=400):
+    model = nn.Sequential(*(layer for _ in range(layers // 2) for layer in (nn.Linear(32, 32), nn.Tanh())))
+    inputs = torch.randn(8, 32, device=device)
+    return Workload(model.to(device), lambda model: model(inputs).square().mean())
+
+
+def vit(device="cpu"):
+    return _timm("vit_tiny_patch16_224", device)
+
+
+def detector(device="cpu"):
+    from torchvision.models import detection
+
+    model = detection.fasterrcnn_mobilenet_v3_large_320_fpn(weights_backbone=None, num_classes=3).to(device)
+    images = [torch.rand(3, 160, 160, device=device) for _ in range(2)]
+    box = {"boxes": torch.tensor([[20.0, 20, 90, 120]], device=device), "labels": torch.tensor([1], device=device)}
+    return Workload(model, lambda model: sum(model(images, [box, box]).values()))
+
+
+def t5(device="cpu"):
+    sizes = {"d_model": 256, "d_ff": 512, "num_layers": 2, "num_heads": 4, "decoder_start_token_id": 0}
+    return _language_model("T5ForConditionalGeneration", "T5Config", device, **sizes)
+
+
+def mixtral(device="cpu"):
+    sizes = {"num_hidden_layers": 2, "num_key_value_heads": 2, "num_local_experts": 4, **_DECODER}
+    return _language_model("MixtralForCausalLM", "MixtralConfig", device, **sizes)
+
+
+def bert(device="cpu"):
+    return _language_model("BertForMaskedLM", "BertConfig", device, num_hidden_layers=2, **_DECODER)
+
+
+TIMED = {"ResNet-18": resnet18, "Llama": llama, "400 tiny layers": tiny_layers}
+ARCHITECTURES = {
+    "ResNet-18": resnet18,
+    "MobileNetV3": lambda device: _torchvision("mobilenet_v3_small", (4, 3, 128, 128), device),
+    "Faster R-CNN": detector,
+    "ViT-Ti": vit,
+    "ConvNeXt-A": lambda device: _timm("convnext_atto", device),
+    "Swin-T": lambda device: _timm("swin_tiny_patch4_window7_224", device),
+    "Llama": llama,
+    "BERT": bert,
+    "T5": t5,
+    "Mixtral": mixtral,
+}
