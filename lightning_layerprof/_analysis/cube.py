@@ -44,6 +44,8 @@ def reduce(values: Array, stat: str) -> Array:
     """Over the first axis. NaN is unknown: it is passed over, and results only if nothing is known."""
     if not len(values):
         return np.full(values.shape[1:], np.nan)
+    if len(values) == 1 and stat != "std":
+        return values[0]
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", RuntimeWarning)
         return STATS[stat](values)
@@ -72,6 +74,8 @@ class Cube:
     def by_step(self, column: str) -> Array:
         """A line per step, in order, with the ranks averaged."""
         values = self.values[column]
+        if len(self.steps) == 1:
+            return values
         steps = np.asarray(self.steps, dtype=np.int64)
         order = np.argsort(steps, kind="stable")
         distinct, starts = np.unique(steps[order], return_index=True)

@@ -12,6 +12,7 @@ from .._data.records import BRACKETS, OPAQUE, UNCOUNTED, Columns, Sample, Shapes
 from .device import charge_device
 from .events import Clock, Recording
 from .memory import Ledger
+from .overhead import remove_overhead
 from .sites import MEASURES, Cell, Site
 from .walk import Walk
 
@@ -36,6 +37,7 @@ class Attributed(NamedTuple):
 
 def attribute(recording: Recording, step: int, rank: int) -> Attributed:
     walk = Walk(recording).run()
+    remove_overhead([*walk.sites, walk.parameters.pool], recording.event_cost_ns)
     shared = walk.parameters.shared_cells() + walk.compiled.shared_cells
     facts: dict[str, float] = {"data_measured": int(walk.saw_data)}
     if recording.clock in (Clock.KERNELS, Clock.EVENTS):

@@ -36,7 +36,7 @@ NODE_PREFIX = "autograd::engine::evaluate_function: "
 class Span:
     """An event on the host, with those that it contains in order of start."""
 
-    __slots__ = ("children", "detail", "end", "kind", "name", "sequence", "start", "thread")
+    __slots__ = ("children", "detail", "end", "inner_events", "kind", "name", "sequence", "start", "thread")
 
     def __init__(
         self, kind: int, name: str, start: int, end: int, thread: int, detail: Any = None, sequence: int = -1
@@ -49,6 +49,7 @@ class Span:
         self.detail = detail
         self.sequence = sequence  # Autograd's counter: the number of a node, or of the next one that is made.
         self.children: list[Span] = []
+        self.inner_events = 0  # Of a live operator, with those that `children` leaves out.
 
 
 @dataclass(slots=True)
@@ -59,6 +60,7 @@ class Call:
     outputs: Shapes | None = None
     output_bytes: int = 0
     hook_ns: int = 0  # Our own time inside the span.
+    hook_before_ns: int = 0
 
 
 class Phase(NamedTuple):
@@ -148,6 +150,7 @@ class Recording:
     device: str = "cpu"
     clock: Clock = Clock.HOST
     has_memory: bool = True
+    event_cost_ns: int = 0
     other_threads: list[Span] = field(default_factory=list)
     kernels: list[Kernel] = field(default_factory=list)
     device_windows: list[Interval] | None = None  # If the device ran behind the host at the step's edges.

@@ -14,7 +14,7 @@ class ParameterWork:
     def __init__(self, recording: Recording, sites: Sites) -> None:
         self._recording = recording
         self._sites = sites
-        self._pool = Site(OUTSIDE)
+        self.pool = Site(OUTSIDE)  # For the optimizer's work on many parameters at once.
 
     def accumulator_site(self, node: Span, producer: Site) -> Site:
         """An AccumulateGrad node runs right after the node at `producer`, which made the gradient."""
@@ -39,7 +39,7 @@ class ParameterWork:
     def optimizer_site(self, op: Span, previous: Site) -> Site:
         """An operator on a temporary continues the work of the one before it."""
         if op.name.startswith(("aten::_foreach_", "aten::_fused_", "aten::_amp_foreach_")):
-            return self._pool
+            return self.pool
         operand = self._recording.first_operand(op)
         if operand is not None:
             owners = self._recording.state_owners
@@ -49,11 +49,11 @@ class ParameterWork:
         return previous
 
     def shared_cells(self) -> list[Cell]:
-        """The work on many parameters at once, set up to be divided by their sizes."""
+        """The pool's cells, set up to be divided by the parameters' sizes."""
         sizes = self._recording.optimized or {OUTSIDE: 1}
-        for cell in self._pool.cells.values():
+        for cell in self.pool.cells.values():
             cell.shares = [(self._sites.of(owner).cell(OPTIMIZER, cell.op), size) for owner, size in sizes.items()]
-        return list(self._pool.cells.values())
+        return list(self.pool.cells.values())
 
     def _is_below(self, layer: int, ancestor: int) -> bool:
         while layer > ancestor and layer >= 0:

@@ -182,6 +182,7 @@ class Walk:
             self.sites.mark(span.thread, span.sequence, site)
         cell = self.last_operator = site.cell(phase, "" if phase == DATA else span.name)
         cell.calls += phase != DATA
+        cell.events += span.inner_events
         allocated = self._absorb(span, cell)
         if phase in records.MODEL_PHASES:
             self.counter.count(span, cell, allocated)
@@ -203,10 +204,10 @@ class Walk:
         self._children(span, inner, inner_phase)
         if call.sequences:
             self.sites.mark(span.thread, call.sequences[1], site)
-        between = inner.cell(inner_phase)
-        hook_ns = min(call.hook_ns, between.host_ns)
-        between.host_ns -= hook_ns
-        self._left_out += hook_ns
+        inner.cell(inner_phase).overhead_ns += call.hook_ns
+        around = site.cell(self._ambient if phase == AMBIENT else phase)
+        around.overhead_ns += call.hook_before_ns
+        around.events += 1
 
     def _node(self, span: Span, site: Site, phase: int) -> None:
         if not self._in_backward:
@@ -221,6 +222,7 @@ class Walk:
             sequence = max([span.sequence, *(child.sequence for child in span.children if child.name == name)])
             owner = self.sites.maker_of(thread, sequence) if sequence >= 0 else self.sites.outside
             self._last_node_site = owner
+        owner.cell(BACKWARD).events += 2  # The node, and the span inside it.
         if name.removesuffix("Backward") in self._opaque_functions:
             owner.cell(BACKWARD).flags |= records.NO_FORMULA | records.UNKNOWN_MACS
         # Reentrant checkpointing repeats the forward pass here, and then starts a backward pass of its own.

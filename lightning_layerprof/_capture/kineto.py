@@ -46,6 +46,7 @@ class KinetoResults:
         self._clock = clock
         self._only_cpu = clock is Clock.HOST and not torch.cuda.is_initialized()
         self._has_runtime_events = clock is Clock.KERNELS
+        self._saw_fused = False
         self.room = max_events
         self.transfers: list[events.Interval] = []
         self.kernels: list[Kernel] = []
@@ -79,6 +80,7 @@ class KinetoResults:
         meaning = self._meanings.get(name)
         if meaning is not None:
             span = Span(meaning.kind, meaning.name, start, end, thread, meaning.detail)
+            self._saw_fused |= meaning.kind == FUSED
         else:
             kind, detail = classify(name)
             if kind == events.TRANSFER:
@@ -88,13 +90,15 @@ class KinetoResults:
             if kind != events.PHASE:
                 self._read_operator(event, span, parent_kind)
         siblings.append(span)
+        room = self.room
         if span.kind == OP and rule_for(name).role in _CHILDLESS_ROLES:
             self._read_instants(event, span.children)
         else:
             for child in event.children:
                 self._read(child, span.thread, span.children, span.kind)
-            if span.kind != OP and any(child.kind == FUSED for child in span.children):
+            if self._saw_fused and span.kind != OP and any(child.kind == FUSED for child in span.children):
                 extend_marks(span)
+        span.inner_events = room - self.room
         if self.room < 0:
             raise TooManyEventsError
 

@@ -115,6 +115,7 @@ class LayerCalls:
 
     def _enter(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Open | None:
         try:
+            arrived = perf_counter_ns()
             is_wrapper = isinstance(module, torch_private.OptimizedModule)
             layer = self._layer_of.get(id(torch_private.unwrap(module) if is_wrapper else module))
             if layer is None or not self._attached or self._is_no_call(module, layer):
@@ -123,6 +124,7 @@ class LayerCalls:
             if not self._attached:
                 return None
             call = Call(layer)
+            call.hook_before_ns = perf_counter_ns() - arrived
             key = self._marks.open(LAYER, call)
             began = perf_counter_ns()
             inputs = tensors_in(kwargs, tensors_in(args)) if kwargs else tensors_in(args)

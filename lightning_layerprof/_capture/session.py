@@ -21,6 +21,7 @@ from .._attribution import events
 from .._attribution.events import OWN, PHASE, Clock, Phase, Recording, Span
 from .._data.records import GRAD, IDLE, WEIGHT
 from . import inductor, kineto, torch_private
+from .calibration import event_cost_ns
 from .inventory import Inventory, device_text
 from .layer_calls import LayerCalls
 from .marks import Marks
@@ -142,6 +143,7 @@ class Session:
             device=device_text(self.device),
             clock=self.clock,
             has_memory=self.device.type in ("cpu", "cuda"),
+            event_cost_ns=event_cost_ns(),
             aliases=self._inventory.aliases,
             why_unmapped=why_unmapped,
             scripted=self._inventory.scripted,
@@ -194,6 +196,7 @@ class Session:
     def _start_profiler(self) -> None:
         on_gpu = self.device.type == "cuda"
         self.synchronize()  # Or else earlier steps' kernels would run inside this one.
+        event_cost_ns()
         _allocator_warning.prepare()
         started: Any = profiler.profile(
             use_device="cuda" if on_gpu else None,

@@ -1,0 +1,21 @@
+"""Takes the profiler's own time out of the host's."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from .sites import Site
+
+_MOST_REMOVED = 0.8  # The cost of an event is an estimate, and must not make real work vanish.
+
+
+def remove_overhead(sites: Iterable[Site], event_cost_ns: int) -> None:
+    for site in sites:
+        for cell in site.cells.values():
+            # An operator's own event is recorded before it starts, and those of its children while it runs.
+            between = site.cells.get((cell.phase, ""))
+            if between is not None and cell is not between:
+                between.overhead_ns += cell.calls * event_cost_ns
+            cell.overhead_ns += cell.events * event_cost_ns
+        for cell in site.cells.values():
+            cell.host_ns -= min(cell.overhead_ns, int(_MOST_REMOVED * cell.host_ns))
