@@ -97,7 +97,7 @@ def plain_number(value: float, column: str) -> float | None:
 def rows_of(cube: Cube, stat: str) -> tuple[tuple[str, ...], tuple[Row, ...]]:
     """The public columns in the catalogue's order, and the rows."""
     figures = [column for column in CATALOGUE if column in cube.values]
-    present = {*figures, *(cube.labels[0] if cube.labels else ["name"]), *MARK_COLUMNS}
+    present = {*figures, *(cube.labels[0] if cube.labels else CATALOGUE), *MARK_COLUMNS}
     rows: list[Row] = [{**label, "estimated": [], "incomplete": []} for label in cube.labels]
     for column in figures:
         values = cube.reduced(column, stat)

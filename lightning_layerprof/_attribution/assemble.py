@@ -10,7 +10,7 @@ from .._costs import rule_for
 from .._data import records
 from .._data.records import BRACKETS, OPAQUE, UNCOUNTED, Columns, Sample, Shapes, integers
 from .device import charge_device
-from .events import Clock, Recording
+from .events import Clock, NodeMakers, Recording
 from .memory import Ledger
 from .overhead import remove_overhead
 from .sites import MEASURES, Cell, Site
@@ -33,6 +33,7 @@ _NOT_MEASURED = {
 class Attributed(NamedTuple):
     sample: Sample
     last_operator: tuple[int, int, str] | None  # Its owner, phase and name: where a failed step had got to.
+    makers: NodeMakers
 
 
 def attribute(recording: Recording, step: int, rank: int) -> Attributed:
@@ -72,7 +73,7 @@ def attribute(recording: Recording, step: int, rank: int) -> Attributed:
     for site in walk.sites:
         site.cells.clear()  # Cells refer back to their site, and would wait for the garbage collector.
     last = walk.last_operator
-    return Attributed(sample, last and (last.site.owner, last.phase, last.op))
+    return Attributed(sample, last and (last.site.owner, last.phase, last.op), walk.sites.makers())
 
 
 def _cells(sites: Iterable[Site]) -> list[Cell]:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from .._data import records
 from .events import Interval, Kernel
@@ -23,24 +23,26 @@ _HOST_COPY = re.compile(r"Memcpy (HtoD|DtoH)")
 def charge_device(walk: Walk) -> dict[str, float]:
     """Fills the cells' `ns` and `device_ns`, and returns facts about the step."""
     recording, sites = walk.recording, walk.sites
-    skew = _clock_skew(walk)
+    kernels = without_skew(recording.kernels, {number: launch.start for number, launch in walk.launches.items()})
     windows = recording.device_windows or [(window.start, window.end) for window in recording.windows]
     computing: list[tuple[int, int, Cell]] = []
     communicating: list[tuple[int, int, Cell]] = []
-    for kernel in recording.kernels:
+    for kernel in kernels:
         cell = _cell_of(kernel, walk)
         cell.device_ns += kernel.end - kernel.start
         if _HOST_COPY.match(kernel.name) and not cell.syncs:
             cell.syncs = 1
-        start, end = max(kernel.start + skew, windows[0][0]), kernel.end + skew
-        (communicating if cell.phase == records.COMMUNICATION else computing).append((start, max(start, end), cell))
+        (communicating if cell.phase == records.COMMUNICATION else computing).append((kernel.start, kernel.end, cell))
 
-    _divide(computing, Timeline(()))
-    compute = Timeline((start, end) for start, end, _ in computing)
-    _divide(communicating, compute)
-    busy = Timeline((start, end) for start, end, _ in computing + communicating)
-    communication = Timeline((start, end) for start, end, _ in communicating)
+    earlier = recording.earlier_kernels
+    compute, communication = ([(start, end) for start, end, _ in part] for part in (computing, communicating))
+    _divide(computing, hidden_by=Timeline(earlier))
+    _divide(communicating, hidden_by=Timeline(earlier + compute))
+    cells = {cell for _, _, cell in computing + communicating}
+    overlap = sum(cell.device_ns - cell.ns for cell in cells if cell is not sites.discarded)
+    exposed = sum(cell.ns for cell in cells if cell.phase == records.COMMUNICATION)
 
+    busy = Timeline(earlier + compute + communication + recording.later_kernels)
     idle = _idle(windows, busy)
     for start, end, cell in walk.host_work:
         waited = _idle(((max(start, first), min(end, last)) for first, last in windows), busy)
@@ -57,8 +59,8 @@ def charge_device(walk: Walk) -> dict[str, float]:
         # The lost kernels ran in what looks like idle time.
         sites.of(records.IDLE_OWNER).cell(records.IDLE).flags |= records.SHARED
     return {
-        "overlap_ns": sum(end - start for start, end, _ in computing + communicating) - busy.length,
-        "hidden_communication_ns": communication.length + compute.length - busy.length,
+        "overlap_ns": overlap,
+        "hidden_communication_ns": Timeline(communication).length - exposed,
         "launches": len(expected),
         "lost_launches": len(lost),
     }
@@ -71,11 +73,10 @@ def _cell_of(kernel: Kernel, walk: Walk) -> Cell:
     return launch.cell if launch else walk.sites.of(records.UNATTRIBUTED).cell(records.OTHER)
 
 
-def _clock_skew(walk: Walk) -> int:
-    """No kernel starts before its launch, so the device's clock is behind by at least this much."""
-    launches = walk.launches
-    early = (launches[k.correlation].start - k.start for k in walk.recording.kernels if k.correlation in launches)
-    return max(0, max(early, default=0))
+def without_skew(kernels: list[Kernel], launched_at: Mapping[int, int]) -> list[Kernel]:
+    """No kernel starts before its launch, so if one seems to, the device's clock is behind by at least that much."""
+    skew = max((launched_at[k.correlation] - k.start for k in kernels if k.correlation in launched_at), default=0)
+    return [k._replace(start=k.start + skew, end=k.end + skew) for k in kernels] if skew > 0 else kernels
 
 
 def _idle(intervals: Iterable[Interval], busy: Timeline) -> int:

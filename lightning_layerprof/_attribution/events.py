@@ -13,6 +13,8 @@ from .._costs import Arguments
 from .._data.records import DATA, OPTIMIZER, Model, Shapes
 
 Interval: TypeAlias = tuple[int, int]
+NodeMakers: TypeAlias = Mapping[int, Sequence[tuple[int, int]]]
+"""By thread: the sequence numbers from which on an owner made the backward nodes, and that owner."""
 
 # The kinds of span, with what `detail` holds. Plain integers, because the walk tests them for every event.
 OP = 0  # Whatever `Recording.arguments` needs.
@@ -154,7 +156,10 @@ class Recording:
     other_threads: list[Span] = field(default_factory=list)
     kernels: list[Kernel] = field(default_factory=list)
     device_windows: list[Interval] | None = None  # If the device ran behind the host at the step's edges.
+    earlier_kernels: list[Interval] = field(default_factory=list)  # Other steps' work that runs during this one.
+    later_kernels: list[Interval] = field(default_factory=list)
     transfers: list[Interval] = field(default_factory=list)
+    earlier_makers: NodeMakers = field(default_factory=dict)
     aliases: Mapping[str, Alias] = field(default_factory=dict)
     why_unmapped: str = "a trace file holds none"  # Why compiled code may lack a map to its layers.
     scripted: Sequence[int] = ()  # Layers whose children run inside TorchScript.

@@ -53,11 +53,11 @@ class OperatorCounter:
 
     def _arithmetic(self, op: Span, cell: Cell, arguments: Arguments | None = None) -> bool:
         """Returns whether `op` touched any data."""
-        role, formula, needs_lists, _ = rule_for(op.name)
+        role, formula, needs_lists, _ = rule = rule_for(op.name)
         if role is Role.VIEW or role is Role.MOVE:
             return role is Role.MOVE
-        # Autocast and tensor subclasses call the operator again, with the operands that really count.
-        if formula is not None and not (role is Role.PRODUCT and _repeats(op, op.name)):
+        # Autocast, tensor subclasses and some overloads call the operator again, with the arguments that count.
+        if formula is not None and (rule.is_leaf or not _repeats(op, op.name)):
             if arguments is None:
                 arguments = self._arguments(op, needs_lists)
             if arguments is not None:
@@ -102,3 +102,14 @@ def _size(arguments: Arguments, cell: Cell) -> int:
         elif isinstance(argument, list) and argument and isinstance(argument[0], Tensor):
             size += _size(argument, cell)
     return size
+
+
+def computes_out_of_sight(function: Span) -> bool:
+    """It calls no operator that touches data, yet does more than hand its input on."""
+    inner = [child for child in function.children if child.kind not in (ALLOCATION, LAUNCH)]
+    return all(map(_touches_no_data, inner)) and {child.name for child in inner} != {"aten::view_as"}
+
+
+def _touches_no_data(span: Span) -> bool:
+    role = rule_for(span.name).role if span.kind == OP else Role.UNKNOWN
+    return role is Role.VIEW or (role is Role.COMPOSITE and all(map(_touches_no_data, span.children)))

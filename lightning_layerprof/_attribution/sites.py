@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
+from operator import itemgetter
 
 from .._data.records import BRACKETS, OUTSIDE, UNATTRIBUTED
-from .events import Call
+from .events import Call, NodeMakers
 
 MEASURES = ("calls", "ns", "host_ns", "device_ns", "macs", "flops", "fp32_macs", "read", "written", "syncs", "launches")
 
@@ -46,7 +47,8 @@ class Site:
 
 
 class Sites:
-    def __init__(self) -> None:
+    def __init__(self, earlier_makers: NodeMakers) -> None:
+        self._earlier_makers = earlier_makers
         self.calls: list[Site] = []
         self._whole = {owner: Site(owner) for owner in range(-len(BRACKETS), 0)}
         self._latest: dict[int, Site] = {}
@@ -85,4 +87,14 @@ class Sites:
         # Operators show the next free number whether or not they take it, so the last to show it took it.
         sequences, sites = self._marks.get(thread, ((), ()))
         position = bisect_right(sequences, sequence)
-        return sites[position - 1] if position else self._whole[UNATTRIBUTED]
+        if position:
+            return sites[position - 1]
+        earlier = self._earlier_makers.get(thread, ())
+        position = bisect_right(earlier, sequence, key=itemgetter(0))
+        return self.of(earlier[position - 1][1] if position else UNATTRIBUTED)
+
+    def makers(self) -> NodeMakers:
+        return {
+            thread: [(sequence, site.owner) for sequence, site in zip(*marks, strict=True)]
+            for thread, marks in self._marks.items()
+        }

@@ -16,7 +16,7 @@ from . import events
 from .compiled import CompiledGraphs
 from .events import ALLOCATION, COLLECTIVE, LAUNCH, NODE, OP, OWN, RELEASE, Call, Clock, Recording, Span
 from .intervals import Timeline
-from .operators import OperatorCounter
+from .operators import OperatorCounter, computes_out_of_sight
 from .parameters import ParameterWork
 from .sites import Cell, Site, Sites
 from .threads import graft_backward
@@ -43,7 +43,7 @@ class Launch(NamedTuple):
 class Walk:
     def __init__(self, recording: Recording) -> None:
         self.recording = recording
-        self.sites = Sites()
+        self.sites = Sites(recording.earlier_makers)
         self.counter = OperatorCounter(recording)
         self.compiled = CompiledGraphs(recording, self.sites)
         self.parameters = ParameterWork(recording, self.sites)
@@ -263,10 +263,9 @@ class Walk:
 
     def _function(self, span: Span, site: Site, phase: int) -> None:
         self.sites.mark(span.thread, span.sequence, site)
-        if any(child.kind not in (ALLOCATION, LAUNCH) for child in span.children) or site.owner < 0:
+        if site.owner < 0 or not computes_out_of_sight(span):
             self._children(span, site, phase)
             return
-        # It called no operator, so whatever it computed, it did so out of our sight.
         self._opaque_functions.add(span.name)
         cell = site.cell(phase, span.name)
         cell.calls += 1

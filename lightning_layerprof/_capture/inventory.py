@@ -30,6 +30,10 @@ def type_name(kind: type) -> str:
     return bases[1].__name__ if len(bases) == 2 and bases[0].__name__ == "FSDPModule" else kind.__name__
 
 
+def _is_scripted(module: nn.Module) -> bool:
+    return isinstance(module, getattr(torch.jit, "ScriptModule", ()))  # torch is retiring TorchScript.
+
+
 def bytes_of(tensor: torch.Tensor) -> int:
     if nn.parameter.is_lazy(tensor):
         return 0
@@ -88,7 +92,7 @@ class Inventory:
 
     @property
     def scripted(self) -> list[int]:
-        return [index for index, (_, module, _) in enumerate(self._rows) if isinstance(module, torch.jit.ScriptModule)]
+        return [index for index, (_, module, _) in enumerate(self._rows) if _is_scripted(module)]
 
     def main_device(self) -> torch.device | None:
         devices = [tensor.device for _, tensor, _ in self.parameters] or [tensor.device for tensor, _ in self.buffers]
@@ -100,7 +104,7 @@ class Inventory:
         devices.update((layer, device_text(tensor.device)) for _, tensor, layer in reversed(self.parameters))
         layers = []
         for index, (name, module, parent) in enumerate(self._rows):
-            kind = module.original_name if isinstance(module, torch.jit.RecursiveScriptModule) else None
+            kind = getattr(module, "original_name", None) if _is_scripted(module) else None
             device = devices.setdefault(index, devices.get(parent, default_device))
             layers.append(Layer(name, str(kind or type_name(type(module))), parent, device))
         parameters = tuple(

@@ -17,7 +17,6 @@ from .marks import Meaning
 from .torch_private import KINETO_EVENT, TensorMetadata
 
 _MEMORY = "[memory]"
-_CHILDLESS_ROLES = (Role.VIEW, Role.MOVE, Role.ARITHMETIC)
 
 
 class TooManyEventsError(Exception):
@@ -91,7 +90,7 @@ class KinetoResults:
                 self._read_operator(event, span, parent_kind)
         siblings.append(span)
         room = self.room
-        if span.kind == OP and rule_for(name).role in _CHILDLESS_ROLES:
+        if span.kind == OP and rule_for(name).is_leaf:
             self._read_instants(event, span.children)
         else:
             for child in event.children:

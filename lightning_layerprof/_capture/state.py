@@ -128,12 +128,14 @@ class State:
                 sizes[position] = nbytes
 
     def _hold(self, tensor: torch.Tensor, kind: int, layer: int, held: list[Held], watch: bool = False) -> int | None:
-        self.owners[torch_private.identity_of(tensor)] = layer
+        # The last step's gradients are about to be freed, and then anything may get their addresses.
+        owners = {} if kind == GRADIENTS and watch else self.owners
+        owners[torch_private.identity_of(tensor)] = layer
         storage = _storage(tensor, self._device)
         if storage is None:
             return None
         address = storage.data_ptr()
-        self.owners[address] = layer
+        owners[address] = layer
         held.append(Held(address, storage.nbytes(), kind, layer))
         if watch and self._device.type == "cpu":
             # The CPU allocator does not report freeing a block that is older than the recording.

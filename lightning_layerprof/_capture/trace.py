@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 
 from .._attribution import events
 from .._attribution.assemble import attribute
+from .._attribution.device import without_skew
 from .._attribution.events import NODE, OP, RANGE, Allocation, Clock, Kernel, Phase, Recording, Span, classify
 from .._attribution.lightning_actions import phase_of_action
 from .._attribution.threads import nest
 from .._data.files import ProfileError
-from .._data.records import FORWARD, ProfileData, Run
+from .._data.records import FORWARD, ProfileData, Run, Sample
 from .devices import peak_flops_of
 from .trace_arguments import TraceArguments, first_operand_of
 from .trace_layers import TraceLayers
@@ -22,6 +23,7 @@ from .trace_layers import TraceLayers
 _DEVICE_WORK = ("kernel", "gpu_memcpy", "gpu_memset", "memcpy", "memset")
 _RUNTIME = ("cuda_runtime", "cuda_driver", "runtime")
 _HOST = ("cpu_op", "user_annotation", "operator")
+_NEIGHBOURS = 2  # The steps on each side whose kernels may run beside a step's own.
 _STEP = "ProfilerStep#"
 _ACTION = "[pl][profile]"
 
@@ -42,7 +44,7 @@ def read_trace(document: dict[str, Any], source: str) -> ProfileData:
         if not trace.kernels and not any(span.kind == OP for span in trace.spans):
             raise ProfileError(f"{source} is a trace with no torch operators or kernels")
         rank = int((document.get("distributedInfo") or {}).get("rank", 0))
-        samples = tuple(attribute(recording, step, rank).sample for step, recording in trace.recordings())
+        samples = tuple(_samples(trace, rank))
         properties = {entry.get("id"): entry for entry in document.get("deviceProperties") or ()}
         name = properties.get(trace.gpu, {}).get("name") if trace.on_gpu else None
     except (AttributeError, LookupError, OverflowError, RecursionError, TypeError, ValueError) as error:
@@ -51,7 +53,15 @@ def read_trace(document: dict[str, Any], source: str) -> ProfileData:
         raise ProfileError(f"{source} is a damaged trace: {type(error).__name__}: {error}") from error
     notes = trace.notes()
     run = Run(trace.device, name and str(name), peak_flops_of(name), samples_taken=len(samples), notes=notes)
-    return ProfileData(run, tuple(replace(sample, facts={**sample.facts, "from_trace": 1}) for sample in samples))
+    return ProfileData(run, samples)
+
+
+def _samples(trace: _Trace, rank: int) -> Iterator[Sample]:
+    # Lightning's profiler ends each of its steps between the forward and the backward pass.
+    makers: events.NodeMakers = {}
+    for step, recording in trace.recordings():
+        sample, _, makers = attribute(replace(recording, earlier_makers=makers), step, rank)
+        yield sample
 
 
 def _ns(microseconds: Any) -> int:
@@ -70,6 +80,8 @@ class _Trace:
         for event in raw_events:
             if event.get("ph") == "X" or event.get("name") == "[memory]":
                 self._add(event)
+        launches = {span.detail: span.start for span in self.spans if span.kind == events.LAUNCH}
+        self.kernels = without_skew(self.kernels, launches)
         self.on_gpu = bool(self.kernels) or any(
             span.kind == events.LAUNCH and "Launch" in span.name for span in self.spans
         )
@@ -171,10 +183,14 @@ class _Trace:
         model = self._layers.name_calls([span for window, others in trees for span in (window, *others)])
 
         device_free = min([steps[0].start, *(kernel.start for kernel in kernels[0])])
-        for step, (window, others), work in zip(steps, trees, kernels, strict=True):
+        for position, (step, (window, others), work) in enumerate(zip(steps, trees, kernels, strict=True)):
             # The device may run behind the host: a step has it from when the last one left it.
-            begin = device_free if step is steps[0] else max(device_free, step.start)
+            begin = max(device_free, step.start) if position else device_free
             device_free = max([begin, step.end, *(kernel.end for kernel in work)])
+            earlier, later = (
+                [(kernel.start, kernel.end) for part in neighbours for kernel in part]
+                for neighbours in (kernels[max(0, position - _NEIGHBOURS) : position], kernels[position + 1 :][:_NEIGHBOURS])
+            )
             recording = Recording(
                 model=model,
                 windows=[window],
@@ -186,6 +202,8 @@ class _Trace:
                 other_threads=others,
                 kernels=work,
                 device_windows=[(begin, device_free)],
+                earlier_kernels=earlier,
+                later_kernels=later,
                 transfers=self._transfers,
             )
             yield step.number, recording

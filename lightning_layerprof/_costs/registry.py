@@ -56,6 +56,11 @@ class Rule(NamedTuple):
     needs_lists: bool = False  # Lists of integers are costly to fetch from the live profiler.
     from_user: bool = False
 
+    @property
+    def is_leaf(self) -> bool:
+        """Whether the operators that it calls can never change its cost."""
+        return self.role in (Role.VIEW, Role.MOVE, Role.ARITHMETIC) and not self.needs_lists
+
 
 _UNKNOWN = Rule(Role.UNKNOWN)
 _rules: dict[str, Rule] = {}

@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from benchmarks import workloads
 from benchmarks.coverage import share_in_layers
 from lightning_layerprof import profile
+from lightning_layerprof._analysis.operators import operators_by_layer
 from lightning_layerprof._data.columns import CATALOGUE
 
 from ..support import Sleep, named, own, record, rows
@@ -86,7 +87,7 @@ def test_a_custom_backward_is_its_layers_alone(hooked):
 
 def test_a_function_that_computes_out_of_sight_is_unknown():
     class ThroughC(torch.autograd.Function):
-        forward = staticmethod(lambda ctx, x: x)
+        forward = staticmethod(lambda ctx, x: torch.from_numpy(x.detach().numpy() * 2))
         backward = staticmethod(lambda ctx, grad: grad)
 
     layer = nn.Identity()
@@ -171,12 +172,15 @@ def test_a_parameter_used_by_its_parent_keeps_its_own_gradient():
 @pytest.mark.parametrize(("options", "estimated"), [({"foreach": False}, False), ({"foreach": True}, True), ({"fused": True}, True)])
 def test_optimizer_time_goes_to_the_parameters_layers(options, estimated):
     model = named(small=nn.Linear(10, 300, bias=False), act=nn.ReLU(), large=nn.Linear(300, 3000, bias=False))
-    found = own(record(model, lambda: model(torch.ones(1, 10)).sum(), optimizer=torch.optim.Adam(model.parameters(), **options)))
+    result = record(model, lambda: model(torch.ones(1, 10)).sum(), optimizer=torch.optim.Adam(model.parameters(), **options))
+    found = own(result)
     assert found["large"]["optimizer_ms"] > 0
     assert found["act"]["optimizer_ms"] == 0
     assert ("optimizer_ms" in found["large"]["estimated"]) == estimated
     if estimated:
-        assert found["large"]["optimizer_ms"] == pytest.approx(300 * found["small"]["optimizer_ms"], rel=0.02)
+        by_layer = operators_by_layer(result._data.samples)
+        large, small = (sum(op.ms for op in by_layer[name] if op.shared and op.op) for name in ("large", "small"))
+        assert large == pytest.approx(300 * small, rel=0.02)
     assert found["large"]["optimizer_bytes"] == 2 * 4 * 900_000 + 4
 
 

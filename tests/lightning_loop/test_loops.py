@@ -126,7 +126,7 @@ def test_the_wait_for_data_is_its_own_phase():
 def test_dataloader_iter():
     class Pulling(Net):
         def training_step(self, dataloader_iter):
-            return sum(self(next(dataloader_iter)[0]).sum() for _ in range(3))
+            return sum([self(next(dataloader_iter)[0]).sum() for _ in range(3)])
 
     result = fit(Pulling(), torch.utils.data.DataLoader(SlowData(), batch_size=None))
     assert result.steps == [0]  # The second step runs dry.
@@ -202,6 +202,7 @@ def test_a_layer_added_during_the_run():
     assert (rows(result)["middle.0"]["forward_macs"], result.total("forward_macs")) == (512, 640 + 512)
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 def test_the_children_of_torchscript_are_unknown():
     found = own(fit(Net(torch.jit.script(nn.Sequential(nn.Linear(16, 16), nn.Tanh()))), loader(4)))
     assert (found["middle"]["type"], found["middle"]["forward_macs"], found["middle"]["backward_macs"]) == ("Sequential", 1024, 2048)

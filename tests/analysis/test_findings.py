@@ -1,0 +1,169 @@
+"""Each rule with its cause planted, and without. The straggler's is with the tests of ranks."""
+
+import itertools
+import re
+import time
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from benchmarks import workloads
+from lightning_layerprof import profile
+
+from ..support import Net, Sleep, fit, named, record
+from ..traces import Trace, timed_profile
+
+PLANTED = pytest.mark.parametrize("planted", [True, False])
+
+
+def blamed(result, code):
+    found = [finding for finding in result.findings() if finding.code == code]
+    assert all("Saves at most" in finding.message for finding in found)
+    return [finding.layer for finding in found]
+
+
+@pytest.mark.parametrize("build", [workloads.resnet18, workloads.llama])
+def test_a_healthy_run_has_none(build):
+    model, loss = build()
+    assert record(model, lambda: loss(model), samples=5, optimizer=torch.optim.AdamW(model.parameters())).findings() == []
+
+
+@PLANTED
+def test_input_bound(planted):
+    batches = (time.sleep(0.1 * planted) or torch.ones(4, 8) for _ in range(4))
+    assert blamed(fit(Net(Sleep(0.05)), batches), "input-bound") == ["(data)"] * planted
+
+
+@PLANTED
+def test_overhead_bound(planted):
+    trace, each = Trace(), 5 if planted else 200
+    for index in range(1000):
+        trace.layer(f"Tanh_{index}", each * index, each * index + each)
+        trace.op("aten::tanh", each * index, each * index + each - 1, [[8]])
+    assert blamed(trace.load(), "overhead-bound") == ["Tanh_*"] * planted
+
+
+@PLANTED
+def test_overhead_bound_by_launches(planted):
+    trace = Trace()
+    trace.layer("Net_0", 0, 20_000)
+    for start in range(0, 20_000, 20):
+        trace.op("aten::tanh", start, start + 19, [[8]])
+        trace.launch(start + 1, (start + 2, start + (4 if planted else 21)))
+    assert blamed(trace.load(), "overhead-bound") == ["Net_0"] * planted
+
+
+@PLANTED
+def test_slow_layer(planted):
+    model = nn.Sequential(*(nn.Linear(128, 128) for _ in range(5)))
+    model[2].register_forward_hook(lambda *_: time.sleep(0.05 * planted))
+    assert blamed(profile(model, (64, 128), backward=True, repeat=5), "slow-layer") == ["2"] * planted
+
+
+class Blocks(nn.Module):
+    def __init__(self, checkpointed=False):
+        super().__init__()
+        block = lambda: nn.Sequential(nn.LayerNorm(64), nn.Linear(64, 256), nn.GELU(), nn.Linear(256, 64))  # noqa: E731
+        self.stem, self.blocks, self.head = nn.Linear(8, 64), nn.ModuleList(block() for _ in range(6)), nn.Linear(64, 10)
+        self.checkpointed = checkpointed
+
+    def forward(self, x):
+        x = self.stem(x)
+        for block in self.blocks:
+            x = x + (checkpoint(block, x, use_reentrant=False) if self.checkpointed else block(x))
+        return self.head(x)
+
+
+def test_checkpointing_saves_what_was_predicted():
+    def trained(model, batch=4096):
+        return record(model, lambda: model(torch.ones(batch, 8)).square().mean(), optimizer=torch.optim.Adam(model.parameters()))
+
+    before, after = trained(Blocks()), trained(Blocks(checkpointed=True))
+    (finding,) = (finding for finding in before.findings() if finding.code == "activation-memory")
+    assert finding.layer == "blocks.*"
+    predicted = float(re.search(r"Saves at most ([\d.]+) MiB", finding.message)[1]) * 2**20
+    assert predicted == pytest.approx(before.total("peak_bytes") - after.total("peak_bytes"), rel=0.1)
+    assert blamed(after, "activation-memory") == blamed(trained(Blocks(), batch=16), "activation-memory") == []
+
+
+@PLANTED
+def test_optimizer_memory(planted):
+    model = named(blocks=nn.Sequential(*(nn.Linear(512, 512) for _ in range(16))))
+    optimizer = torch.optim.Adam(model.parameters()) if planted else torch.optim.SGD(model.parameters(), momentum=0.9)
+    result = record(model, lambda: model(torch.ones(1, 512)).sum(), optimizer=optimizer)
+    assert blamed(result, "optimizer-memory") == ["blocks.*"] * planted
+
+
+@PLANTED
+def test_optimizer_time(planted):
+    model = named(table=nn.Embedding(100_000, 64), rest=Sleep(0 if planted else 0.6))
+    result = record(model, lambda: model(torch.tensor([1])).sum(), samples=3, optimizer=torch.optim.Adam(model.parameters()))
+    assert blamed(result, "optimizer-time") == ["table"] * planted
+
+
+@pytest.mark.parametrize("cause", ["sync", "copy", None])
+def test_host_sync(cause):
+    trace = Trace()
+    trace.step(0, 0, 10_000)
+    trace.layer("Router_0", 0, 5000)
+    trace.op("aten::mm", 10, 50, [[8, 8], [8, 8]])
+    trace.launch(20, (100, 4000))
+    if cause == "sync":
+        trace.launch(60, call="cudaStreamSynchronize")
+    if cause == "copy":
+        trace.launch(60, (4000, 4010), call="cudaMemcpyAsync", name="Memcpy HtoD (Pageable -> Device)", category="gpu_memcpy")
+    trace.launch(6000, call="cudaStreamSynchronize")  # Outside the layers, as for logging the loss.
+    assert blamed(trace.load(), "host-sync") == ["Router_0"] * bool(cause)
+
+
+@pytest.mark.parametrize(("precision", "planted"), [("bf16-mixed", True), ("bf16-mixed", False), ("32-true", False)])
+def test_fp32_products(precision, planted):
+    class Stubborn(nn.Linear):
+        def forward(self, x):
+            with torch.autocast("cpu", enabled=False):
+                return super().forward(x.float())
+
+    result = fit(Net((Stubborn if planted else nn.Linear)(16, 16)), precision=precision, max_steps=2)
+    assert blamed(result, "fp32-products") == ["middle"] * planted
+
+
+@PLANTED
+def test_no_gradient(planted):
+    model = Net()
+    model.spare = nn.Linear(2, 2).requires_grad_(planted)
+    assert blamed(fit(model, max_steps=2), "no-gradient") == ["spare"] * planted
+
+
+@PLANTED
+def test_time_drift(planted):
+    steps = ({"Linear_0": 10 + step % 3, "Cache_0": 1 + 2 * step * planted} for step in range(12))
+    assert blamed(timed_profile(steps), "time-drift") == ["Cache_0"] * planted
+
+
+@PLANTED
+def test_memory_drift(planted):
+    sizes = itertools.count(10**5, 10**5 * planted)
+
+    class Growing(nn.Module):
+        def forward(self, x):
+            return (x.sum() * torch.ones(next(sizes))).mean()
+
+    model = named(linear=nn.Linear(4, 4), growing=Growing())
+    assert blamed(record(model, lambda: model(torch.ones(4)), samples=12), "memory-drift") == ["growing"] * planted
+
+
+def test_a_leak_on_the_cpu_shows_in_the_process():
+    model, kept = nn.Linear(4, 4), []
+    result = record(model, lambda: kept.append(torch.ones(2**24)) or model(torch.ones(4)).sum(), samples=12)
+    assert len(blamed(result, "memory-drift")) == 1
+
+
+def test_the_summary_shows_the_top_three(capsys):
+    model = Net(nn.Sequential(*(nn.Linear(16, 16) for _ in range(2))))
+    model.spare = nn.Linear(2, 2)
+    result = fit(model, (time.sleep(0.1) or torch.ones(4, 8) for _ in range(3)))
+    result.show()
+    printed = capsys.readouterr().out
+    assert 0 < printed.index("input-bound: ") < printed.index("no-gradient: ")
