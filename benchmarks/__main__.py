@@ -33,7 +33,9 @@ def main():
         logging.getLogger(name).setLevel(logging.ERROR)
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
-    print(f"Python {platform.python_version()}, torch {torch.__version__}, Lightning {lightning.__version__}, {options.device}")
+    print(
+        f"Python {platform.python_version()}, torch {torch.__version__}, Lightning {lightning.__version__}, {options.device}"
+    )
     for part in options.only:
         torch.manual_seed(0)
         PARTS[part](options.device, options.rounds)

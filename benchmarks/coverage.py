@@ -15,7 +15,9 @@ from .workloads import ARCHITECTURES, llama, resnet18
 
 def record(workload, samples=2, **options):
     step, optimizer = training_step(workload)
-    with Recorder(workload.model, optimizer=optimizer, every_n_steps=1, warmup_steps=2, summary=False, **options) as run:
+    with Recorder(
+        workload.model, optimizer=optimizer, every_n_steps=1, warmup_steps=2, summary=False, **options
+    ) as run:
         for _ in range(2 + samples):
             with run.step():
                 step()
@@ -41,7 +43,9 @@ def breadth(device, _rounds):
         profile = record(build(device))
         shares = [share_in_layers(profile, [phase]) for phase in ("forward", "backward")]
         missing = [row["name"] for row in profile.table("op").rows if row["has_formula"] is False]
-        rows.append([name, *(f"{share:.2%}" for share in (*shares, profile.total("formula_coverage"))), ", ".join(missing)])
+        rows.append(
+            [name, *(f"{share:.2%}" for share in (*shares, profile.total("formula_coverage"))), ", ".join(missing)]
+        )
     headings = ["Model", "Forward in layers", "Backward in layers", "With a formula", "Without one"]
     print_table("Operator time", headings, rows)
 
@@ -61,7 +65,15 @@ def compiled(device, rounds):
         ]
         same = sum(ours == theirs for ours, theirs in zip(*macs, strict=True))
         calls = profile.total("calls")
-        rows.append([name, f"{share:.1%}", f"{same} of {len(macs[0])}", f"{calls} of {eager.total('calls')}", _idle_cost(plain_step, device, rounds)])
+        rows.append(
+            [
+                name,
+                f"{share:.1%}",
+                f"{same} of {len(macs[0])}",
+                f"{calls} of {eager.total('calls')}",
+                _idle_cost(plain_step, device, rounds),
+            ]
+        )
     headings = ["Model", "Kernel time below the root", "Rows with eager's MACs", "Calls seen", "Added lines, of a step"]
     print_table(f"Under torch.compile, torch {torch.__version__}", headings, rows)
 

@@ -1,7 +1,6 @@
 """How the cost grows with the number of layers, and with the length of the run."""
 
 import gc
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -41,7 +40,11 @@ def with_layers(device, rounds):
         runs = {layers: Sampling(layers, device, folder) for layers in (50, 500, 5000)}
         costs = [[run.extra_seconds() for run in runs.values()] for _ in range(rounds)]
         rows = [
-            [f"{layers:,}", spread([1000 * cost[i] for cost in costs], 0), spread([c[i] / c[i - 1] for c in costs], 1) if i else ""]
+            [
+                f"{layers:,}",
+                spread([1000 * cost[i] for cost in costs], 0),
+                spread([c[i] / c[i - 1] for c in costs], 1) if i else "",
+            ]
             for i, layers in enumerate(runs)
         ]
         print_table("Cost of a sample by size", ["Layers", "Milliseconds", "Over the row above"], rows)

@@ -13,7 +13,18 @@ from torch import nn
 from lightning_layerprof import LayerProfiler, Recorder
 
 ROOT = Path(__file__).parent.parent
-HOSTILE_NAMES = ["a|b", "<b>", "[/x]", "_x_", "=1+1", "层", "$a_b$", "</script><img src=x onerror=alert(1)>", "a\x1b[31m", "\\%#{"]
+HOSTILE_NAMES = [
+    "a|b",
+    "<b>",
+    "[/x]",
+    "_x_",
+    "=1+1",
+    "层",
+    "$a_b$",
+    "</script><img src=x onerror=alert(1)>",
+    "a\x1b[31m",
+    "\\%#{",
+]
 
 
 def rows(profile, by="layer", **options):
@@ -35,7 +46,9 @@ def hostile_model():
 def record(model, loss, samples=1, optimizer=None, warmup=1, **options):
     """Trains in a plain loop, and samples every step after the warm-up."""
     optimizer = optimizer or torch.optim.SGD(model.parameters(), lr=1e-4)
-    with Recorder(model, optimizer=optimizer, every_n_steps=1, warmup_steps=warmup, summary=False, **options) as recorder:
+    with Recorder(
+        model, optimizer=optimizer, every_n_steps=1, warmup_steps=warmup, summary=False, **options
+    ) as recorder:
         for _ in range(warmup + samples):
             with recorder.step():
                 optimizer.zero_grad()
@@ -104,6 +117,7 @@ def attachments():
     return (
         nn.Module.__call__,
         _CheckpointFrame.__init__,
+        torch._dynamo.eval_frame._maybe_set_eval_frame,
         *(vars(kind).copy() for kind in (profiler.profile, profiler.record_function)),
         len(optimizer._global_optimizer_post_hooks),
         len(nn.modules.module._global_forward_hooks),

@@ -14,7 +14,11 @@ SAVED = str(FIXTURES / "version1.json")
 
 @pytest.mark.parametrize(
     ("options", "text"),
-    [([], "Costliest layers"), (["--view", "tree"], "(first): Linear"), (["--by", "op", "--rank", "1"], "aten::linear")],
+    [
+        ([], "Costliest layers"),
+        (["--view", "tree"], "(first): Linear"),
+        (["--by", "op", "--rank", "1"], "aten::linear"),
+    ],
 )
 def test_show(options, text, capsys):
     assert main(["show", SAVED, *options]) == 0
@@ -22,7 +26,10 @@ def test_show(options, text, capsys):
 
 
 def test_export():
-    assert main(["export", SAVED, "t.json", "--type", "Linear", "--top", "1", "--sort", "params", "--columns", "params"]) == 0
+    assert (
+        main(["export", SAVED, "t.json", "--type", "Linear", "--top", "1", "--sort", "params", "--columns", "params"])
+        == 0
+    )
     assert json.loads(Path("t.json").read_text()) == [{"name": "first", "params": 144}]
     assert [main(["export", SAVED, name]) for name in ("whole.json", "report.html", "t.csv")] == [0, 0, 0]
     assert load("whole.json") == load(SAVED)
@@ -49,7 +56,9 @@ def test_bad_input_gets_one_line(arguments, cause, capsys):
     assert cause in line
 
 
-@pytest.mark.parametrize(("files", "threshold", "status"), [("ab", None, 0), ("ab", 10, 1), ("ab", 30, 0), ("ba", 10, 0), ("aa", 0, 0)])
+@pytest.mark.parametrize(
+    ("files", "threshold", "status"), [("ab", None, 0), ("ab", 10, 1), ("ab", 30, 0), ("ba", 10, 0), ("aa", 0, 0)]
+)
 def test_compare_sets_the_exit_code(files, threshold, status, capsys):
     for name, ms in (("a", 10), ("b", 30)):
         timed_profile([{"Linear_0": 90, "Linear_1": ms}] * 3).save(f"{name}.json")

@@ -65,7 +65,13 @@ def test_everything_is_left_as_found(fails):
 
     def state():
         values = [tensor.tolist() for tensor in (*model.state_dict().values(), x, gradient, torch.get_rng_state())]
-        return values, [module.training for module in model.modules()], random.getstate(), attachments(), torch.is_grad_enabled()
+        return (
+            values,
+            [module.training for module in model.modules()],
+            random.getstate(),
+            attachments(),
+            torch.is_grad_enabled(),
+        )
 
     def loss(output):
         random.random()
@@ -124,7 +130,13 @@ def test_each_call_and_each_sample_has_its_own_time():
 
 def test_parameters():
     weight, bias = profile(nn.Linear(3, 5).bfloat16(), (1, 3)).table("parameter").rows
-    assert [weight[c] for c in ("name", "shape", "dtype", "params", "param_bytes")] == ["weight", (5, 3), "bfloat16", 15, 30]
+    assert [weight[c] for c in ("name", "shape", "dtype", "params", "param_bytes")] == [
+        "weight",
+        (5, 3),
+        "bfloat16",
+        15,
+        30,
+    ]
     assert (weight["params_share"], bias["params_share"]) == (0.75, 0.25)
 
 
@@ -151,7 +163,8 @@ def test_a_long_profile_shows_progress(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "options", [{"repeat": 0}, {"warmup": -1}, {"backward": 1}, {"loss_fn": sum}, {"call": 3}, {"train": "eval"}, {"kwargs": []}]
+    "options",
+    [{"repeat": 0}, {"warmup": -1}, {"backward": 1}, {"loss_fn": sum}, {"call": 3}, {"train": "eval"}, {"kwargs": []}],
 )
 def test_bad_arguments_raise_by_name(options):
     with pytest.raises((TypeError, ValueError), match=next(iter(options))):

@@ -25,7 +25,12 @@ def test_a_plain_loop_has_the_callbacks_schedule_files_and_summary(capsys):
     result = recorder.profile
     assert (result.steps, load("out")) == ([3, 5, 7], result)
     assert capsys.readouterr().out.count("Layer profile of Net") == 1
-    assert [rows(result)["last"][c] for c in ("forward_macs", "backward_macs", "grad_bytes", "optimizer_bytes")] == [128, 256, 136, 280]
+    assert [rows(result)["last"][c] for c in ("forward_macs", "backward_macs", "grad_bytes", "optimizer_bytes")] == [
+        128,
+        256,
+        136,
+        280,
+    ]
     assert result.total("data_ms") > 0
     assert rows(result, "op")["aten::linalg_vector_norm"]["forward_ms"] == 0  # Clipping is no part of the forward pass.
 
@@ -72,7 +77,12 @@ def test_misuse_is_named():
         Recorder("model")
     with pytest.raises(TypeError, match="optimizer"):
         Recorder(Net(), optimizer="adam")
-    with Recorder(Net(), summary=False) as recorder, recorder.step(), pytest.raises(RuntimeError, match="nested"), recorder.step():
+    with (
+        Recorder(Net(), summary=False) as recorder,
+        recorder.step(),
+        pytest.raises(RuntimeError, match="nested"),
+        recorder.step(),
+    ):
         pass
 
 

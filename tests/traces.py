@@ -15,7 +15,18 @@ class Trace:
         self._correlations = count(1)
 
     def span(self, name, start, end, category="cpu_op", thread=MAIN, **args):
-        self.events.append({"ph": "X", "cat": category, "name": name, "pid": 1, "tid": thread, "ts": start, "dur": end - start, "args": args})
+        self.events.append(
+            {
+                "ph": "X",
+                "cat": category,
+                "name": name,
+                "pid": 1,
+                "tid": thread,
+                "ts": start,
+                "dur": end - start,
+                "args": args,
+            }
+        )
 
     def step(self, number, start, end):
         self.span(f"ProfilerStep#{number}", start, end, "user_annotation")
@@ -41,10 +52,14 @@ class Trace:
 
     def memory(self, at, address, nbytes, total):
         args = {"Addr": address, "Bytes": nbytes, "Total Allocated": total, "Device Type": 1, "Device Id": 0}
-        self.events.append({"ph": "i", "cat": "cpu_instant_event", "name": "[memory]", "pid": 1, "tid": MAIN, "ts": at, "args": args})
+        self.events.append(
+            {"ph": "i", "cat": "cpu_instant_event", "name": "[memory]", "pid": 1, "tid": MAIN, "ts": at, "args": args}
+        )
 
     def load(self, device="NVIDIA A100-SXM4-80GB"):
-        Path("trace.json").write_text(json.dumps({"traceEvents": self.events, "deviceProperties": [{"id": 0, "name": device}]}))
+        Path("trace.json").write_text(
+            json.dumps({"traceEvents": self.events, "deviceProperties": [{"id": 0, "name": device}]})
+        )
         return load("trace.json")
 
 

@@ -1,6 +1,6 @@
 """Predicts the memory peak if blocks were run under activation checkpointing.
 
-While a layer runs, forward or backward, every checkpointed block that came before it holds nothing but its output.
+While a layer runs, forward or backward, every checkpointed block that came before it holds only what is at its edges.
 The layer's own block has been recomputed, and later blocks are not yet, or no longer, in memory. So each layer's
 highest memory use drops by the savings of the blocks before it, and the new peak is the highest that remains.
 """
@@ -30,18 +30,18 @@ class _Forward(NamedTuple):
 
     first_call: list[int]
     last_call_inside: list[int]
-    output_bytes: list[int]
+    kept_bytes: list[int]
 
 
 def best_advice(analysis: Analysis) -> Advice | None:
     sample = max(analysis.samples, key=lambda s: (s.facts.get("peak_bytes", 0), s.step))
-    if "activation" not in sample.owners or "pressure" not in sample.owners:
+    if "activation" not in sample.owners or "pressure" not in sample.owners or "kept_bytes" not in sample.calls:
         return None
     layers = sample.model.layers
     figures = Analysis(ProfileData(samples=(sample,))).cube("layer", inclusive=True).values
     forward = _forward_order(sample)
     passes = np.maximum(np.nan_to_num(figures["calls"][0, : len(layers)]), 1)
-    saved = np.nan_to_num(figures["activation_bytes"][0, : len(layers)]) - forward.output_bytes
+    saved = np.nan_to_num(figures["activation_bytes"][0, : len(layers)]) - forward.kept_bytes
     forward_ms = np.nan_to_num(figures["forward_ms"][0, : len(layers)])
 
     groups = defaultdict(list)
@@ -74,7 +74,7 @@ def _forward_order(sample: Sample) -> _Forward:
         if parent >= 0:
             ends[parent] = max(ends[parent], ends[call])
         order.first_call[layer], order.last_call_inside[layer] = call, ends[call]
-        order.output_bytes[layer] = sample.calls["output_bytes"][call]
+        order.kept_bytes[layer] = sample.calls["kept_bytes"][call]
     return order
 
 

@@ -12,10 +12,6 @@ from .grid import Grid, Row, plain_number
 STEP = "(step)"
 _MIN_SAMPLES = 3
 _SPREADS = 3
-# The machine's own speed differs from run to run, which no single run's spread shows.
-_LEAST_CHANGE_OF_STEP = 0.1
-_LEAST_CHANGE_OF_LAYER = 0.25
-_LEAST_SHARE_OF_STEP = 0.02
 _LEAST_CHANGE_MS = 0.25
 _COUNTS = {
     "change_activation_bytes": "activation_bytes",
@@ -66,8 +62,7 @@ def _row(name: str, new: _Side | None, old: _Side | None, step_ms: float, enough
     after, before = new or absent, old or absent
     change = after.ms - before.ms
     noise = _SPREADS * math.hypot(after.spread, before.spread) if enough else math.nan
-    least = _LEAST_CHANGE_OF_STEP if name == STEP else _LEAST_CHANGE_OF_LAYER
-    floor = max(least * before.ms, _LEAST_SHARE_OF_STEP * step_ms, _LEAST_CHANGE_MS)
+    floor = max(_least_change(name, after, before, step_ms), _LEAST_CHANGE_MS)
     # A busy machine only ever adds time, so a true change moves the fastest sample too.
     apart = math.copysign(1, change) * (after.fastest - before.fastest) > floor / 2
     if new is None or old is None:
@@ -89,6 +84,15 @@ def _row(name: str, new: _Side | None, old: _Side | None, step_ms: float, enough
         "noise_ms": known(noise),
         **{column: plain_number(after.counts[column] - before.counts[column], column) for column in _COUNTS},
     }
+
+
+def _least_change(name: str, after: _Side, before: _Side, step_ms: float) -> float:
+    """The machine's own speed differs from run to run, which no single run's spread shows."""
+    if abs(after.counts["change_flops"] - before.counts["change_flops"]) > 0:
+        return 0.1 * before.ms  # It does other work now, so a change is to be expected.
+    if name == STEP:
+        return 0.15 * step_ms
+    return min(max(0.3 * before.ms, 0.02 * step_ms), max(min(before.ms, after.ms), 0.005 * step_ms))
 
 
 def regressions(grid: Grid, threshold: float) -> list[Row]:

@@ -63,7 +63,7 @@ def attribute(recording: Recording, step: int, rank: int) -> Attributed:
         ops=ops,
         work=work,
         owners={"flags": integers(flags), **(memory.owners if memory else {})},
-        calls=calls,
+        calls={**calls, "kept_bytes": integers(memory.kept_by_call)} if memory else calls,
         shapes=shapes,
         peak_by_kind=memory.peak_by_kind if memory else {},
         peak_by_phase=memory.peak_by_phase if memory else {},
@@ -152,11 +152,11 @@ def _calls(sites: list[Site], timed: bool) -> tuple[tuple[Shapes, ...], Columns]
             flags |= cell.flags
         call = site.call
         assert call is not None
-        identity = (site.owner, site.parent, position(call.inputs), position(call.outputs), call.output_bytes, flags)
+        identity = (site.owner, site.parent, position(call.inputs), position(call.outputs), flags)
         rows.append((*identity, *macs[records.FORWARD : records.OPTIMIZER], *ns[records.FORWARD : records.OPTIMIZER]))
     phases = [records.PHASES[phase] for phase in records.MODEL_PHASES]
     times = [f"{phase}_ns" for phase in phases]
-    names = ("layer", "parent", "inputs", "outputs", "output_bytes", "flags", *(f"{p}_macs" for p in phases), *times)
+    names = ("layer", "parent", "inputs", "outputs", "flags", *(f"{p}_macs" for p in phases), *times)
     return tuple(shapes), {name: col for name, col in _columns(names, rows).items() if timed or name not in times}
 
 

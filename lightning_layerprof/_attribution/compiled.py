@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 
-from .._data.records import ESTIMATED_FLOPS, FORWARD, RECOMPUTE, UNKNOWN_READ, UNKNOWN_WRITTEN
+from .._data.records import BACKWARD, ESTIMATED_FLOPS, FORWARD, RECOMPUTE, UNKNOWN_READ, UNKNOWN_WRITTEN
 from .events import ALLOCATION, FUSED, Alias, Call, CompiledCall, FusedKernel, Recording, Span
 from .sites import Cell, Site, Sites
 
@@ -34,7 +34,9 @@ class CompiledGraphs:
         self._recording = recording
         self._sites = sites
         self._resolved: dict[tuple[int, int], list[Alias | None]] = {}
-        self._call_sites: dict[int, list[Site]] = {}
+        self._graphs: dict[int, tuple[Site, list[Site]]] = {}  # Each one's caller, and the sites of its calls.
+        self._callers: dict[int, Site] = {}
+        self.latest_caller = sites.outside
         self.shared_cells: list[Cell] = []
         self.mapped: set[int] = set()  # The layers that called compiled code, by whether we saw into it.
         self.unmapped: set[int] = set()
@@ -42,9 +44,12 @@ class CompiledGraphs:
     def cell_for(self, span: Span, site: Site, phase: int) -> Cell:
         """The cell that takes the time of one kernel call. `site` called the compiled function."""
         kernel: FusedKernel = span.detail
-        if kernel.first or id(kernel.calls) not in self._call_sites:
-            self._call_sites[id(kernel.calls)] = self._enter_graph(kernel.calls, site, phase)
-        sites = self._call_sites[id(kernel.calls)]
+        if kernel.callers is not None or id(kernel.calls) not in self._graphs:
+            self.mapped.add(max(site.owner, 0))
+            caller = self._enter_callers(kernel.callers or (), site, phase)
+            self._graphs[id(kernel.calls)] = caller, self._enter_graph(kernel.calls, caller, phase)
+        site, sites = self._graphs[id(kernel.calls)]
+        self.latest_caller = site
         weights: dict[Cell, int] = defaultdict(int)
         for share in kernel.shares:
             owner = site if share.call < 0 else sites[share.call]
@@ -67,12 +72,25 @@ class CompiledGraphs:
         self.shared_cells.append(whole)
         return whole
 
+    def _enter_callers(self, calls: tuple[Call, ...], site: Site, phase: int) -> Site:
+        """After a graph break, layers are called from compiled code and yet are not inlined."""
+        for call in calls if phase != BACKWARD else ():
+            if call.layer != site.owner:
+                if id(call) not in self._callers:
+                    counts = phase == FORWARD
+                    self._callers[id(call)] = (
+                        self._sites.enter(call, site) if counts else self._sites.latest(call.layer)
+                    )
+                site = self._callers[id(call)]
+        return site
+
     def _enter_graph(self, calls: tuple[CompiledCall, ...], caller: Site, phase: int) -> list[Site]:
         key = (id(calls), caller.owner)
         if key not in self._resolved:
             self._resolved[key] = self._resolve(calls, max(caller.owner, 0))
         aliases = self._resolved[key]
-        (self.unmapped if None in aliases else self.mapped).add(max(caller.owner, 0))
+        if None in aliases:
+            self.unmapped.add(max(caller.owner, 0))
         sites: list[Site] = []
         for call, alias in zip(calls, aliases, strict=True):
             parent = caller if call.parent < 0 else sites[call.parent]

@@ -60,7 +60,9 @@ class Call:
     sequences: tuple[int, int] | None = None  # Autograd's counter at entry and exit.
     inputs: Shapes | None = None
     outputs: Shapes | None = None
-    output_bytes: int = 0
+    input_addresses: Sequence[int] = ()
+    output_addresses: Sequence[int] = ()
+    interval: Interval = (0, 0)
     hook_ns: int = 0  # Our own time inside the span.
     hook_before_ns: int = 0
 
@@ -124,7 +126,7 @@ class FusedKernel(NamedTuple):
     calls: tuple[CompiledCall, ...]  # Of the whole graph.
     shares: tuple[Share, ...]
     generated: bool  # Or else the call of an ordinary operator.
-    first: bool  # Of its graph.
+    callers: tuple[Call, ...] | None  # With a graph's first kernel: the running layers that have no span.
 
 
 class Alias(NamedTuple):

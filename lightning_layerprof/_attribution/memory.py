@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from operator import itemgetter
 
 from .._data import records
 from .._data.records import ACTIVATIONS, BRACKETS, FORWARD, TEMPORARIES, UNATTRIBUTED, UNTRACKED, Columns, integers
-from .events import ALLOCATION, RELEASE, Held
+from .events import ALLOCATION, RELEASE, Call, Held
 from .walk import MemoryEvent, Walk
 
 TIMELINE_POINTS = 96
@@ -31,6 +33,7 @@ class Memory:
     peak_by_phase: Columns
     timeline: Columns
     facts: dict[str, float]
+    kept_by_call: list[int]
 
 
 class Ledger:
@@ -46,6 +49,7 @@ class Ledger:
         self._trust_allocator = device != "cpu"
         self._blocks: list[_Block] = []
         self._changes: list[tuple[_Block | None, _Block | None]] = []  # What each event frees, and allocates.
+        self._at_address: dict[int, list[tuple[int, _Block]]] = defaultdict(list)
         self._allocated = [0] * self._size
 
     def settle(self) -> Memory:
@@ -80,6 +84,7 @@ class Ledger:
             {"bytes": integers(by_phase)},
             self._timeline(totals, phases),
             facts,
+            [self._kept_by_checkpoint(site.call) for site in self._walk.sites.calls if site.call],
         )
 
     def _phase_of(self, event: MemoryEvent) -> int:
@@ -102,6 +107,7 @@ class Ledger:
                     owner = self._shown_as[cell.site.owner]
                     made = live[address] = _Block(nbytes, owner, TEMPORARIES, position, never, cell is discarded)
                     self._blocks.append(made)
+                    self._at_address[address].append((span.start, made))
                     self._allocated[owner] += 0 if made.hidden else nbytes
             else:
                 self._recognize(span.detail, live, never, is_first=not self._blocks)
@@ -144,6 +150,22 @@ class Ledger:
             for owner, nbytes in by_owner.items():
                 largest[owner] = max(largest[owner], nbytes)
         return largest, max((sum(by_owner.values()) for by_owner in alive), default=0)
+
+    def _kept_by_checkpoint(self, call: Call) -> int:
+        """What checkpointing the call would not save: outputs that others keep, and inputs that it would keep."""
+        start, end = call.interval
+        kept = 0
+        for addresses, time, kind in (
+            (call.input_addresses, start, TEMPORARIES),
+            (call.output_addresses, end, ACTIVATIONS),
+        ):
+            for address in set(addresses):
+                history = self._at_address.get(address, ())
+                position = bisect_left(history, time, key=itemgetter(0))
+                if position and history[position - 1][1].kind == kind:
+                    born, block = history[position - 1]
+                    kept += block.nbytes if kind == TEMPORARIES or born >= start else 0
+        return kept
 
     def _peak_without_activations(self, totals: list[int]) -> int:
         alive = peak = 0

@@ -113,3 +113,7 @@ def computes_out_of_sight(function: Span) -> bool:
 def _touches_no_data(span: Span) -> bool:
     role = rule_for(span.name).role if span.kind == OP else Role.UNKNOWN
     return role is Role.VIEW or (role is Role.COMPOSITE and all(map(_touches_no_data, span.children)))
+
+
+def has_products(span: Span) -> bool:
+    return (span.kind == OP and rule_for(span.name).role is Role.PRODUCT) or any(map(has_products, span.children))

@@ -16,7 +16,7 @@ from . import events
 from .compiled import CompiledGraphs
 from .events import ALLOCATION, COLLECTIVE, LAUNCH, NODE, OP, OWN, RELEASE, Call, Clock, Recording, Span
 from .intervals import Timeline
-from .operators import OperatorCounter, computes_out_of_sight
+from .operators import OperatorCounter, computes_out_of_sight, has_products
 from .parameters import ParameterWork
 from .sites import Cell, Site, Sites
 from .threads import graft_backward
@@ -192,6 +192,7 @@ class Walk:
 
     def _layer(self, span: Span, site: Site, phase: int) -> None:
         call: Call = span.detail
+        call.interval = span.start, span.end
         if phase in (BACKWARD, RECOMPUTE):
             inner, inner_phase = self.sites.latest(call.layer), RECOMPUTE
         else:
@@ -263,6 +264,10 @@ class Walk:
 
     def _function(self, span: Span, site: Site, phase: int) -> None:
         self.sites.mark(span.thread, span.sequence, site)
+        if span.name == "CompiledFunction" and _has_fused_kernels(span):
+            self._children(span, site, phase)
+            self.sites.mark(span.thread, span.sequence, self.compiled.latest_caller)
+            return
         if site.owner < 0 or not computes_out_of_sight(span):
             self._children(span, site, phase)
             return
@@ -277,6 +282,8 @@ class Walk:
             # A compiled training_step, or a compiled function around the model.
             self._ambient = FORWARD
         if _has_fused_kernels(span) or (phase == AMBIENT and self._ambient == OPTIMIZER):
+            if phase != BACKWARD and any(child.kind == OP and has_products(child) for child in span.children):
+                self.compiled.unmapped.add(max(site.owner, 0))  # Some layer in there could not be compiled.
             self._children(span, site, phase)
             return
         if site.owner == records.OUTSIDE:

@@ -22,7 +22,7 @@ class CompileWatch:
         self._tried = False
         self._listener = self._before_compile
         self.why_unmapped = (
-            "it was compiled before profiling began, not by Inductor, or replayed as a CUDA graph"
+            "it was compiled before profiling began or not by Inductor, or it runs eagerly or as a CUDA graph"
             if annotate
             else "compiled_layers is off"
         )

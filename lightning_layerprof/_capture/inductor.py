@@ -16,10 +16,11 @@ from typing import Any
 
 import torch
 
-from .._attribution.events import FUSED, CompiledCall, FusedKernel, Share
+from .._attribution.events import FUSED, Call, CompiledCall, FusedKernel, Share
 from .inventory import type_name
 from .marks import Marks
 from .patches import Patches
+from .torch_private import outside_dynamo
 
 _LISTENER = "_layerprof_listener_1"  # Part of the cache key: a change to what the line holds needs a new name.
 _log = logging.getLogger(__name__)
@@ -28,18 +29,21 @@ _REDUCTIONS = ("sum", "mean", "var_mean", "amax", "amin", "max", "min", "prod", 
 _NO_ARITHMETIC = ("clone", "copy", "_to_copy", "convert_element_type")
 
 
-def listen_to_kernels(patches: Patches, marks: Marks) -> None:
+def listen_to_kernels(patches: Patches, marks: Marks, unseen_calls: Callable[[], tuple[Call, ...]]) -> None:
     codecache = sys.modules.get("torch._inductor.codecache")
     graphs: dict[int, tuple[CompiledCall, ...]] = {}
 
+    @outside_dynamo
     def listener(name: str, generated: bool, first: bool, describe: Callable[[], Any]) -> None:
         try:
-            calls, shares = describe()
-        except Exception:  # A size that the wrapper has not defined at this point.
-            calls, shares = (), ()
-        if id(calls) not in graphs:
-            graphs[id(calls)] = tuple(CompiledCall(*call) for call in calls)
-        marks.point(FUSED, FusedKernel(graphs[id(calls)], tuple(Share(*s) for s in shares), generated, first), name)
+            calls, listed = describe()
+            if id(calls) not in graphs:
+                graphs[id(calls)] = tuple(CompiledCall(*call) for call in calls)
+            shares = tuple(Share(*share) for share in listed)
+            kernel = FusedKernel(graphs[id(calls)], shares, generated, unseen_calls() if first else None)
+        except Exception:  # Such as a size that the wrapper has not defined at this point.
+            kernel = FusedKernel((), (), generated, None)
+        marks.point(FUSED, kernel, name)
 
     for module in codecache.PyCodeCache.modules if codecache else ():
         if "call" in vars(module):
@@ -94,6 +98,8 @@ def split_source(source: str) -> tuple[str, str]:
     """From Dynamo's spelling, such as `L['self']._modules['layers'][0].mlp`, the variable and `layers.0.mlp`."""
     # A slice from the start keeps its items' numbers. Any other leaves a part that matches no layer.
     plain = re.sub(r"slice\((None|0), [^,]*, (None|1)\)|getattr\(", " ", source).split("@")[0]
+    # Lightning compiles a bound `forward`, and Dynamo then finds the module again through that.
+    plain = re.sub(r"\.\w+(\._torchdynamo\w*|\.__wrapped__)*\.__self__", "", plain)
     parts = re.findall(r"[^.\[\]'\"(), ]+", plain)
     wrappers = ("_modules", "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
     return ".".join(parts[:2]), ".".join(part for part in parts[2:] if part not in wrappers)

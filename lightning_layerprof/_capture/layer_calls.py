@@ -56,12 +56,19 @@ def _items(value: object) -> list[object] | tuple[object, ...]:
     return ()
 
 
+def _addresses(tensors: list[torch.Tensor]) -> list[int]:
+    """Of their storages, where they have any."""
+    try:
+        return [t.data_ptr() - int(t.storage_offset()) * t.element_size() for t in tensors if type(t) is torch.Tensor]
+    except RuntimeError:
+        return []
+
+
 @dataclasses.dataclass(slots=True)
 class _Open:
     call: Call
     key: str
     first_sequence: int
-    is_wrapper: bool
 
 
 class _Stack(threading.local):
@@ -92,6 +99,7 @@ class LayerCalls:
         original = nn.Module.__call__
         enter, leave = outside_dynamo(self._enter), outside_dynamo(self._leave)
 
+        # A model that is compiled during the step holds on to this function.
         @never_compiled
         def call_layer(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             opened = enter(module, args, kwargs)
@@ -106,12 +114,21 @@ class LayerCalls:
             return output
 
         self._attached = True
-        patches.on_undo(self._detach)
         patches.replace(nn.Module, "__call__", call_layer)
         self._mark_recomputation(patches)
 
-    def _detach(self) -> None:
+    def detach(self) -> None:
         self._attached = False
+
+    def unseen_calls(self) -> tuple[Call, ...]:
+        """The layers that are running now, but were called from compiled code, where nothing of ours is attached."""
+        calls = []
+        for frame_locals in torch_private.module_calls_on_stack(stop_at="call_layer"):
+            layer = self._layer_of.get(id(frame_locals["self"]))
+            if layer is not None:
+                # Kept with the frame, so that each graph of one call finds the same record.
+                calls.append(frame_locals.setdefault("_layerprof_call", Call(layer)))
+        return tuple(calls)
 
     def _enter(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Open | None:
         try:
@@ -130,8 +147,9 @@ class LayerCalls:
             inputs = tensors_in(kwargs, tensors_in(args)) if kwargs else tensors_in(args)
             call.inputs = tuple([tuple(tensor.shape) for tensor in inputs])
             if inputs:
+                call.input_addresses = _addresses(inputs)
                 self.devices[layer] = device_text(inputs[0].device)
-            opened = _Open(call, key, next_sequence_number(), is_wrapper)
+            opened = _Open(call, key, next_sequence_number())
             self._stack.calls.append(opened)
             call.hook_ns = perf_counter_ns() - began
         except Exception as error:
@@ -140,9 +158,6 @@ class LayerCalls:
         return opened
 
     def _is_no_call(self, module: nn.Module, layer: int) -> bool:
-        calls = self._stack.calls
-        if calls and calls[-1].is_wrapper and calls[-1].call.layer == layer:
-            return True
         # To run `training_step` inside DDP, Lightning calls the module with a stand-in for `forward`.
         redirected = layer == 0 and getattr(vars(module).get("forward"), "__name__", "") == "wrapped_forward"
         return redirected or torch_private.is_jit_tracing()
@@ -155,7 +170,7 @@ class LayerCalls:
             call.sequences = (opened.first_sequence, next_sequence_number())
             outputs = tensors_in(output)
             call.outputs = tuple([tuple(tensor.shape) for tensor in outputs])
-            call.output_bytes = sum([tensor.numel() * tensor.element_size() for tensor in outputs])
+            call.output_addresses = _addresses(outputs)
             if raised is not None and self.ran_out_of_memory is None and is_out_of_memory(raised):
                 self.ran_out_of_memory = call.layer
             call.hook_ns += perf_counter_ns() - began

@@ -70,7 +70,10 @@ class Session:
         self.clock = _clock_for(self.device, settings.cuda_events)
         self.optimizers = list(optimizers)
         self.marks = Marks()
-        self.patches = Patches()
+        self._patches = Patches()
+        # Dynamo guards on what it inlines, so it would recompile on seeing these. They are lifted while it runs.
+        self._guarded = [Patches()]
+        self._in_dynamo: set[int] = set()
         self.stats = TensorStats() if settings.tensor_stats else None
         self.state = State(self._inventory, self.device, outside_dynamo(self._on_release))
         self.calls = LayerCalls(self._inventory.layer_of, self.marks, self.stats, self._check_size, self._fail)
@@ -108,7 +111,7 @@ class Session:
     def stop(self) -> None:
         if self.recording:
             self.recording = False
-            self.patches.undo()
+            self._detach()
             if self.device.type == "cuda":
                 waiting = self.marks.open(PHASE, Phase(IDLE))
                 self.synchronize()
@@ -123,7 +126,7 @@ class Session:
     def abandon(self, reason: str) -> None:
         self.dropped = self.dropped or reason
         self.recording = False
-        self.patches.undo()
+        self._detach()
         self.state.stop_watching()
         self._windows.clear()
         # The profiler belongs to its thread, and autograd puts that thread's settings back after each node.
@@ -227,18 +230,40 @@ class Session:
             stopping.__exit__(None, None, None)
         return stopping.kineto_results
 
+    def adopt(self, patches: Patches) -> None:
+        """Someone else's patches, to be lifted with ours, and undone if the step is abandoned."""
+        if patches not in self._guarded:
+            self._guarded.append(patches)
+
     def _attach(self) -> None:
-        self.calls.attach(self.patches)
-        self.patches.on_undo(register_optimizer_step_post_hook(outside_dynamo(self._after_update)).remove)
-        inductor.listen_to_kernels(self.patches, self.marks)
-        on_collection = outside_dynamo(self._on_garbage_collection)
-        gc.callbacks.append(on_collection)
-        self.patches.on_undo(partial(gc.callbacks.remove, on_collection))
+        guarded = self._guarded[0]
+        self.calls.attach(guarded)
+        after_update = outside_dynamo(self._after_update)
+        guarded.add(lambda: register_optimizer_step_post_hook(after_update).remove)
         for name in torch_private.PROFILER_ENTRY_POINTS:
             self._before(profiler.profile, name, self._stand_down)
         # If we stop early, ranges that others have open must end first: see Marks.close_all.
         self._before(profiler.record_function, "__enter__", lambda range_: self._track(range_, is_open=True))
         self._before(profiler.record_function, "__exit__", lambda range_: self._track(range_, is_open=False))
+        inductor.listen_to_kernels(self._patches, self.marks, self.calls.unseen_calls)
+        self._patches.add(self._watch_garbage_collection)
+        torch_private.watch_dynamo(self._patches, partial(self._safely, self._on_dynamo))
+
+    def _detach(self) -> None:
+        self.calls.detach()
+        self._patches.undo()
+        for patches in self._guarded if self.dropped else self._guarded[:1]:
+            patches.undo()
+
+    def _on_dynamo(self, entering: bool) -> None:
+        (self._in_dynamo.add if entering else self._in_dynamo.discard)(threading.get_ident())
+        for patches in self._guarded:
+            (patches.lift if self._in_dynamo else patches.put_back)()
+
+    def _watch_garbage_collection(self) -> Callable[[], None]:
+        callback = outside_dynamo(self._on_garbage_collection)
+        gc.callbacks.append(callback)
+        return partial(gc.callbacks.remove, callback)
 
     def _before(self, kind: type, method: str, action: Callable[[Any], None]) -> None:
         original, act = getattr(kind, method), outside_dynamo(partial(self._safely, action))
@@ -248,7 +273,7 @@ class Session:
             act(instance)
             return original(instance, *args, **kwargs)
 
-        self.patches.replace(kind, method, patched)
+        self._guarded[0].replace(kind, method, patched)
 
     def _safely(self, action: Callable[[Any], None], argument: Any) -> None:
         try:

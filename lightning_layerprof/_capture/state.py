@@ -87,8 +87,10 @@ class State:
     def stop_watching(self) -> None:
         self._watched.clear()
 
-    def by_parameter(self) -> Columns:
-        columns = {"grad_bytes": integers(self._grad_bytes)}
+    def by_parameter(self, backward_ran: bool) -> Columns:
+        # A loop can clear its gradients before we get to see any.
+        seen = any(self._grad_bytes) or not backward_ran
+        columns = {"grad_bytes": integers(self._grad_bytes)} if seen else {}
         if self._optimizer_bytes:
             totals = [0] * len(self._grad_bytes)
             for sizes in self._optimizer_bytes.values():

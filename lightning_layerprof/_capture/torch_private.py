@@ -5,7 +5,9 @@ from __future__ import annotations
 import contextlib
 import functools
 import gc
+import sys
 from collections.abc import Callable, Iterable, Iterator
+from types import FrameType
 from typing import Any, ParamSpec, TypeVar
 
 import torch
@@ -15,6 +17,8 @@ import torch.utils._pytree
 import torch.utils.checkpoint
 from torch import nn
 from torch.autograd import profiler
+
+from .patches import Patches
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -53,6 +57,32 @@ def outside_dynamo(function: Callable[_P, _R]) -> Callable[_P, _R]:
             _set_eval_frame(callback)
 
     return run
+
+
+def watch_dynamo(patches: Patches, on_switch: Callable[[bool], None]) -> None:
+    """Calls `on_switch(True)` before this thread enters compiled code, and `on_switch(False)` as it leaves."""
+    original, tell = _dynamo.eval_frame._maybe_set_eval_frame, outside_dynamo(on_switch)
+
+    @never_compiled
+    def switch(callback: object) -> object:
+        tell(callback is not None)
+        return original(callback)
+
+    patches.replace(_dynamo.eval_frame, "_maybe_set_eval_frame", switch)
+    current = _set_eval_frame(None)
+    _set_eval_frame(current)
+    tell(current is not None)
+
+
+def module_calls_on_stack(stop_at: str) -> list[dict[str, Any]]:
+    """The locals of each `Module.__call__` that is running since the function named `stop_at`, outermost first."""
+    calls = []
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and frame.f_code.co_name != stop_at:
+        if frame.f_code is nn.Module._wrapped_call_impl.__code__:
+            calls.append(frame.f_locals)
+        frame = frame.f_back
+    return calls[::-1]
 
 
 def compile_listeners() -> list[Callable[..., None]]:

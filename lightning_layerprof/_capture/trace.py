@@ -189,7 +189,10 @@ class _Trace:
             device_free = max([begin, step.end, *(kernel.end for kernel in work)])
             earlier, later = (
                 [(kernel.start, kernel.end) for part in neighbours for kernel in part]
-                for neighbours in (kernels[max(0, position - _NEIGHBOURS) : position], kernels[position + 1 :][:_NEIGHBOURS])
+                for neighbours in (
+                    kernels[max(0, position - _NEIGHBOURS) : position],
+                    kernels[position + 1 :][:_NEIGHBOURS],
+                )
             )
             recording = Recording(
                 model=model,

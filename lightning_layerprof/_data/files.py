@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import glob
 import gzip
 import io
 import json
 import os
 import uuid
 import zlib
+from functools import partial
 from typing import IO, Any, TypeAlias
 
 import numpy as np
@@ -18,6 +20,7 @@ PathLike: TypeAlias = "str | os.PathLike[str]"
 PROFILE_NAME = "layerprof.json"
 MAX_BYTES = 512 * 2**20
 MAX_NESTING = 32
+_MAX_DEPTH = 4  # Of a profile below a log folder.
 _CHUNK = 2**24
 
 
@@ -65,25 +68,38 @@ def write_atomically(path: PathLike, text: str) -> None:
 
 def find_profile(path: PathLike) -> str:
     """`path` if it is a file. In a folder, its own profile, or else the newest one below it."""
-    filesystem, inner = locate(path)
-    if not filesystem.exists(inner):
-        raise FileNotFoundError(f"{os.fspath(path)} does not exist")
-    if not filesystem.isdir(inner):
-        return os.fspath(path)
-    if filesystem.isfile(f"{inner}/{PROFILE_NAME}"):
-        return join(path, PROFILE_NAME)
-    found = [name for name in filesystem.find(inner, maxdepth=4) if name.endswith(f"/{PROFILE_NAME}")]
+    # Importing fsspec takes a good part of a second, so the usual cases do without it.
+    for usual in (os.fspath(path), os.path.join(path, PROFILE_NAME)):
+        if os.path.isfile(usual):
+            return usual
+    if os.path.isdir(path):
+        nested = (
+            os.path.join(glob.escape(os.fspath(path)), *"*" * depth, PROFILE_NAME) for depth in range(1, _MAX_DEPTH)
+        )
+        found = {name: os.path.getmtime(name) for pattern in nested for name in glob.glob(pattern)}
+    else:
+        filesystem, inner = locate(path)
+        if not filesystem.exists(inner):
+            raise FileNotFoundError(f"{os.fspath(path)} does not exist")
+        if not filesystem.isdir(inner):
+            return os.fspath(path)
+        names = [name for name in filesystem.find(inner, maxdepth=_MAX_DEPTH) if name.endswith(f"/{PROFILE_NAME}")]
+        found = {join(path, name[len(inner) :].lstrip("/")): filesystem.modified(name).timestamp() for name in names}
+        found = found if join(path, PROFILE_NAME) not in found else {join(path, PROFILE_NAME): 0}
     if not found:
         raise FileNotFoundError(f"{os.fspath(path)} holds no {PROFILE_NAME}")
-    newest: str = max(found, key=lambda name: (filesystem.modified(name), len(name), name))
-    return join(path, newest[len(inner) :].lstrip("/"))
+    return max(found, key=lambda name: (found[name], len(name), name))
 
 
 def read_json(path: str) -> Any:
-    filesystem, inner = locate(path)
-    if (filesystem.size(inner) or 0) > MAX_BYTES:
+    if os.path.isfile(path):
+        size, opened = os.path.getsize(path), partial(open, path, "rb")
+    else:
+        filesystem, inner = locate(path)
+        size, opened = filesystem.size(inner) or 0, partial(filesystem.open, inner, "rb")
+    if size > MAX_BYTES:
         raise _too_large(path)
-    with filesystem.open(inner, "rb") as file:
+    with opened() as file:
         content = _read_limited(file, path)
     try:
         if content.startswith(b"\x1f\x8b"):

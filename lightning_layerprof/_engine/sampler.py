@@ -22,7 +22,7 @@ from .._capture.compile_watch import CompileWatch
 from .._capture.devices import peak_flops_of
 from .._capture.layer_calls import is_out_of_memory
 from .._capture.session import Session, Settings
-from .._data.records import FORWARD, Sample
+from .._data.records import BACKWARD, FORWARD, Sample
 from .._outputs.summary import describe_out_of_memory
 from .collection import Collection
 from .faults import Faults
@@ -221,7 +221,7 @@ class Sampler:
                 sample = replace(
                     attributed.sample,
                     facts=facts | ({"unprofiled_ns": unprofiled_ns} if unprofiled_ns else {}),
-                    parameters=session.state.by_parameter(),
+                    parameters=session.state.by_parameter(BACKWARD in attributed.sample.work["phase"]),
                     tensors=session.stats.columns() if session.stats else {},
                 )
                 self._keep(sample, session)

@@ -86,27 +86,23 @@ class Loop:
         else:
             return
         if sampler.session is not None and sampler.session.recording:
-            self._listen()
-            sampler.session.patches.on_undo(self._stop_listening_if_dropped)
+            sampler.session.adopt(self._listen())
         else:
             self._stop_listening()
 
-    def _listen(self) -> None:
+    def _listen(self) -> Patches:
         if self._listening is None:
             self._listening = Patches()
             profiler = self._trainer.profiler
             for name, react in (("start", self._action_starts), ("stop", self._action_stops)):
                 self._listening.replace(profiler, name, self._announcing(getattr(profiler, name), react))
+        return self._listening
 
     def _stop_listening(self) -> None:
         if self._listening is not None:
             self._listening.undo()
             self._listening = None
             self._open_actions.clear()
-
-    def _stop_listening_if_dropped(self) -> None:
-        if self._sampler.session is None or self._sampler.session.dropped:
-            self._stop_listening()
 
     def _announcing(self, original: Callable[[str], None], react: Callable[[str], None]) -> Callable[[str], None]:
         @outside_dynamo

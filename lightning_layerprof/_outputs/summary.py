@@ -25,6 +25,7 @@ from .terminal_table import Column, aligned
 
 _LAYERS = 8
 _FINDINGS = 3
+_LARGE_PART = 0.3  # Of a layer's time: a phase that takes as much gets a column.
 
 
 def lines(texts: Sequence[str]) -> Text:
@@ -126,11 +127,18 @@ class Summary:
         rows = costliest(self._analysis, by, column, _LAYERS)
         share = f"{column}_share"
         names = [label(row["name"]) + (f" x{row['count']}" if row.get("count", 1) > 1 else "") for row in rows]
-        figures = {"forward_ms": "forward", "backward_ms": "backward", share: "share"}
-        figures |= (
-            {"activation_bytes": "activations"} if self._step["activation_bytes"] is not None and by != "op" else {}
-        )
-        figures |= {"allocated_bytes": "allocated"} if self._step["activation_bytes"] is None and by != "op" else {}
+        figures = {"forward_ms": "forward", "backward_ms": "backward"}
+        for phase, heading in (("recompute", "recomp."), ("optimizer", "optim.")):
+            if any(row[f"{phase}_ms"] and row[f"{phase}_ms"] > _LARGE_PART * row["total_ms"] for row in rows):
+                figures[f"{phase}_ms"] = heading
+        figures[share] = "share"
+        if by != "op":
+            kept = self._step["activation_bytes"] is not None
+            figures |= (
+                {"activation_bytes": "activ." if len(figures) > 3 else "activations"}
+                if kept
+                else {"allocated_bytes": "allocated"}
+            )
         columns = [
             Column(heading, [readable(row, name) for row in rows])
             for name, heading in (figures | {"total_flops": "FLOPs"}).items()

@@ -92,7 +92,9 @@ class TensorBoardLog:
 
         values = [Summary.Value(tag=tag, simple_value=value) for tag, value in scalars.items()]
         values += [Summary.Value(tag=tag, histo=_histogram(data)) for tag, data in histograms.items() if len(data)]
-        values += [_text(f"layerprof/{title}/text_summary", text) for title in _TABLES if (text := _table(analysis, title))]
+        values += [
+            _text(f"layerprof/{title}/text_summary", text) for title in _TABLES if (text := _table(analysis, title))
+        ]
         return Entry(scalars, Summary(value=values))
 
     def _tag_costliest(self, names: list[str], ms: Array) -> dict[int, str]:

@@ -46,7 +46,7 @@ class LayersPlugin(base_plugin.TBPlugin):  # type: ignore[misc]
         listed = context.data_provider.list_runs(
             plugin_util.context(environ), experiment_id=plugin_util.experiment_id(environ)
         )
-        return SavedRuns(context.logdir, [run.run_name for run in listed])
+        return SavedRuns(context.logdir or context.flags.logdir_spec, [run.run_name for run in listed])
 
     def _serve_asset(self, request: Request) -> Response:
         from .report import MODULES, asset

@@ -20,7 +20,7 @@ from .._data.units import label
 from .summary import Summary, lines
 from .terminal_table import Column, TerminalTable, aligned
 
-_CHANGES = 20
+_CHANGES = 12
 
 
 def _is_worth_a_line(row: Row) -> bool:
@@ -115,7 +115,7 @@ def changes(comparison: Grid) -> RenderableType:
     """The step, and the layers of a comparison in which something changed."""
     step, *listed = changed_rows(comparison)
     rows = [step, *listed[:_CHANGES]]
-    counts = {"change_activation_bytes": "activations", "change_held_at_peak_bytes": "at peak", "change_flops": "FLOPs"}
+    counts = {"change_activation_bytes": "activations", "change_flops": "FLOPs"}
     headings = {"status": "", "baseline_ms": "before", "total_ms": "after", "change": "change"}
     headings |= {column: heading for column, heading in counts.items() if any(row[column] for row in rows)}
     columns = [
@@ -129,6 +129,8 @@ def changes(comparison: Grid) -> RenderableType:
         if listed
         else "No layer changed. "
     )
+    if peak := step["change_held_at_peak_bytes"]:
+        rest = f"The memory peak is {units.size(abs(peak))} {'higher' if peak > 0 else 'lower'}. {rest}"
     names = Column("name", [label(row["name"]) for row in rows], False, "cyan")
     return Group(_Lines([names, *columns]), Text(rest + comparison.caption, style="dim"))
 

@@ -30,7 +30,12 @@ def test_a_planted_slowdown_is_ranked_first():
 
 def test_added_and_removed_layers_and_their_counts():
     baseline = profile(named(a=nn.Linear(4, 4, bias=False), old=nn.ReLU()), (2, 4), backward=True)
-    found = {row["name"]: row for row in profile(named(a=nn.Linear(4, 8, bias=False), new=nn.Tanh()), (2, 4), backward=True).compare(baseline).rows}
+    found = {
+        row["name"]: row
+        for row in profile(named(a=nn.Linear(4, 8, bias=False), new=nn.Tanh()), (2, 4), backward=True)
+        .compare(baseline)
+        .rows
+    }
     assert (found["new"]["status"], found["old"]["status"]) == ("added", "removed")
     assert [found[name]["change_activation_bytes"] for name in ("new", "old")] == [64, -32]
     assert found["a"]["change_flops"] == 2 * 2 * 32
@@ -38,7 +43,11 @@ def test_added_and_removed_layers_and_their_counts():
 
 @pytest.mark.parametrize(
     ("before", "after", "status"),
-    [([10, 11, 10, 11, 10], [15, 16, 15, 16, 15], "slower"), ([5, 15, 10, 20, 7], [10, 20, 15, 25, 12], None), ([10], [99], "unclear")],
+    [
+        ([10, 11, 10, 11, 10], [15, 16, 15, 16, 15], "slower"),
+        ([5, 15, 10, 20, 7], [10, 20, 15, 25, 12], None),
+        ([10], [99], "unclear"),
+    ],
 )
 def test_the_samples_spread_tells_a_change_from_noise(before, after, status):
     baseline, current = (timed_profile({"Linear_0": ms} for ms in times) for times in (before, after))

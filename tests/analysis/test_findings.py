@@ -27,7 +27,9 @@ def blamed(result, code):
 @pytest.mark.parametrize("build", [workloads.resnet18, workloads.llama])
 def test_a_healthy_run_has_none(build):
     model, loss = build()
-    assert record(model, lambda: loss(model), samples=5, optimizer=torch.optim.AdamW(model.parameters())).findings() == []
+    assert (
+        record(model, lambda: loss(model), samples=5, optimizer=torch.optim.AdamW(model.parameters())).findings() == []
+    )
 
 
 @PLANTED
@@ -66,7 +68,11 @@ class Blocks(nn.Module):
     def __init__(self, checkpointed=False):
         super().__init__()
         block = lambda: nn.Sequential(nn.LayerNorm(64), nn.Linear(64, 256), nn.GELU(), nn.Linear(256, 64))  # noqa: E731
-        self.stem, self.blocks, self.head = nn.Linear(8, 64), nn.ModuleList(block() for _ in range(6)), nn.Linear(64, 10)
+        self.stem, self.blocks, self.head = (
+            nn.Linear(8, 64),
+            nn.ModuleList(block() for _ in range(6)),
+            nn.Linear(64, 10),
+        )
         self.checkpointed = checkpointed
 
     def forward(self, x):
@@ -78,7 +84,9 @@ class Blocks(nn.Module):
 
 def test_checkpointing_saves_what_was_predicted():
     def trained(model, batch=4096):
-        return record(model, lambda: model(torch.ones(batch, 8)).square().mean(), optimizer=torch.optim.Adam(model.parameters()))
+        return record(
+            model, lambda: model(torch.ones(batch, 8)).square().mean(), optimizer=torch.optim.Adam(model.parameters())
+        )
 
     before, after = trained(Blocks()), trained(Blocks(checkpointed=True))
     (finding,) = (finding for finding in before.findings() if finding.code == "activation-memory")
@@ -99,7 +107,9 @@ def test_optimizer_memory(planted):
 @PLANTED
 def test_optimizer_time(planted):
     model = named(table=nn.Embedding(100_000, 64), rest=Sleep(0 if planted else 0.6))
-    result = record(model, lambda: model(torch.tensor([1])).sum(), samples=3, optimizer=torch.optim.Adam(model.parameters()))
+    result = record(
+        model, lambda: model(torch.tensor([1])).sum(), samples=3, optimizer=torch.optim.Adam(model.parameters())
+    )
     assert blamed(result, "optimizer-time") == ["table"] * planted
 
 
@@ -113,7 +123,9 @@ def test_host_sync(cause):
     if cause == "sync":
         trace.launch(60, call="cudaStreamSynchronize")
     if cause == "copy":
-        trace.launch(60, (4000, 4010), call="cudaMemcpyAsync", name="Memcpy HtoD (Pageable -> Device)", category="gpu_memcpy")
+        trace.launch(
+            60, (4000, 4010), call="cudaMemcpyAsync", name="Memcpy HtoD (Pageable -> Device)", category="gpu_memcpy"
+        )
     trace.launch(6000, call="cudaStreamSynchronize")  # Outside the layers, as for logging the loss.
     assert blamed(trace.load(), "host-sync") == ["Router_0"] * bool(cause)
 

@@ -10,7 +10,9 @@ from ..traces import timed_profile
 @pytest.fixture
 def result():
     blocks = (named(linear=nn.Linear(4, 4, bias=False), act=nn.ReLU()) for _ in range(3))
-    return profile(named(blocks=nn.Sequential(*blocks), head=nn.Sequential(nn.Linear(4, 8), nn.Linear(8, 1))), (2, 4), repeat=1)
+    return profile(
+        named(blocks=nn.Sequential(*blocks), head=nn.Sequential(nn.Linear(4, 8), nn.Linear(8, 1))), (2, 4), repeat=1
+    )
 
 
 def names(table):
@@ -18,10 +20,13 @@ def names(table):
 
 
 @pytest.mark.parametrize(
-    ("stat", "expected"), [("mean", 4), ("median", 3), ("p95", 8.8), ("min", 1), ("max", 10), ("std", 12.5**0.5), ("sum", 20)]
+    ("stat", "expected"),
+    [("mean", 4), ("median", 3), ("p95", 8.8), ("min", 1), ("max", 10), ("std", 12.5**0.5), ("sum", 20)],
 )
 def test_statistics(stat, expected):
-    assert rows(timed_profile({"Linear_0": ms} for ms in (1, 2, 3, 4, 10)), stat=stat)["Linear_0"]["total_ms"] == pytest.approx(expected)
+    assert rows(timed_profile({"Linear_0": ms} for ms in (1, 2, 3, 4, 10)), stat=stat)["Linear_0"][
+        "total_ms"
+    ] == pytest.approx(expected)
 
 
 def test_a_step_is_summed_before_steps_are_reduced():
@@ -46,7 +51,11 @@ def test_alternating_types_fold_apart():
 
 
 def test_a_type_inside_itself_counts_once(result):
-    assert rows(result, "type")["Sequential"]["forward_macs"] == rows(result, "type")["Linear"]["forward_macs"] == 96 + 64 + 16
+    assert (
+        rows(result, "type")["Sequential"]["forward_macs"]
+        == rows(result, "type")["Linear"]["forward_macs"]
+        == 96 + 64 + 16
+    )
 
 
 def test_queries(result):
@@ -55,7 +64,9 @@ def test_queries(result):
     assert names(table.where(type=nn.Linear).bottom("params", 1)) == ["head.1"]
     assert names(table.where(name="blocks.*", depth=2)) == ["blocks.0", "blocks.1", "blocks.2"]
     assert table.select("params").where(type="Lin*", name="head.1").rows == [{"name": "head.1", "params": 9}]
-    assert table.where(name="head.0").select("forward_macs_share").rows == [{"name": "head.0", "forward_macs_share": 64 / 176}]
+    assert table.where(name="head.0").select("forward_macs_share").rows == [
+        {"name": "head.0", "forward_macs_share": 64 / 176}
+    ]
     assert names(table.top("device_ms", 3)) == []
 
 

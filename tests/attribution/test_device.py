@@ -27,7 +27,9 @@ def test_kernels_go_by_their_launch_and_the_rest_is_idle():
     result = two_layers().load()
     assert figures(result) == {"Linear_0": 2, "Linear_1": 3, "(idle)": 5}
     assert own(result)["Linear_0"]["host_ms"] == 0.05
-    assert [result.total(c) for c in ("total_ms", "host_ms", "device_ms", "idle_ms", "kernel_coverage")] == pytest.approx([10, 10, 5, 5, 1])
+    assert [
+        result.total(c) for c in ("total_ms", "host_ms", "device_ms", "idle_ms", "kernel_coverage")
+    ] == pytest.approx([10, 10, 5, 5, 1])
     assert own(result)["Linear_0"]["utilization"] == pytest.approx(12_000 / 0.002 / 312e12)
 
 

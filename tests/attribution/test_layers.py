@@ -28,9 +28,18 @@ def test_resnet18():
 
 
 def test_llama_with_keyword_inputs():
-    config = transformers.LlamaConfig(vocab_size=100, hidden_size=256, intermediate_size=64, num_hidden_layers=2, num_attention_heads=4)
+    config = transformers.LlamaConfig(
+        vocab_size=100, hidden_size=256, intermediate_size=64, num_hidden_layers=2, num_attention_heads=4
+    )
     tokens = torch.randint(100, (2, 128))
-    found = rows(profile(transformers.LlamaForCausalLM(config), kwargs={"input_ids": tokens, "labels": tokens}, backward=True, repeat=1))
+    found = rows(
+        profile(
+            transformers.LlamaForCausalLM(config),
+            kwargs={"input_ids": tokens, "labels": tokens},
+            backward=True,
+            repeat=1,
+        )
+    )
     for name in (f"model.layers.{block}.self_attn.{part}_proj" for block in (0, 1) for part in "qkv"):
         assert (found[name]["forward_macs"], found[name]["backward_macs"]) == (16_777_216, 33_554_432)
     assert found["model.layers.0.self_attn"]["input_shapes"][0] == (2, 128, 256)
@@ -78,7 +87,9 @@ class SlowBackward(nn.Module):
 def test_a_custom_backward_is_its_layers_alone(hooked):
     model = named(before=nn.Linear(4, 4), slow=SlowBackward(), after=nn.Linear(4, 4))
     if hooked:
-        model.slow.register_forward_hook(lambda _module, _inputs, output: output.register_hook(lambda grad: grad) and None)
+        model.slow.register_forward_hook(
+            lambda _module, _inputs, output: output.register_hook(lambda grad: grad) and None
+        )
     found = own(profile(model, (2, 4), backward=True, warmup=0, repeat=1))
     slow = found.pop("slow")
     assert slow["backward_ms"] >= 199
@@ -100,7 +111,9 @@ def test_a_layer_that_never_ran_and_a_container_have_rows():
     model = nn.Linear(4, 4)
     model.spare = nn.ModuleList([nn.Linear(2, 2)])
     found = rows(profile(model, (1, 4)))
-    assert [(found[n]["calls"], found[n]["total_ms"], found[n]["params"]) for n in ("spare", "spare.0")] == [(0, 0, 6)] * 2
+    assert [(found[n]["calls"], found[n]["total_ms"], found[n]["params"]) for n in ("spare", "spare.0")] == [
+        (0, 0, 6)
+    ] * 2
 
 
 @pytest.mark.parametrize("ignore", [["inner.*"], [nn.Linear], "Linear"])
@@ -141,7 +154,9 @@ class Checkpointed(nn.Module):
 @pytest.mark.parametrize("reentrant", [True, False])
 def test_recomputation_stands_apart(reentrant):
     found = own(profile(named(stem=nn.Linear(4, 4), block=Checkpointed(reentrant)), (4, 4), backward=True))
-    figures = {name: [found[name][c] for c in ("calls", "forward_macs", "recompute_macs", "backward_macs")] for name in found}
+    figures = {
+        name: [found[name][c] for c in ("calls", "forward_macs", "recompute_macs", "backward_macs")] for name in found
+    }
     assert figures["block.a"] == [1, 128, 128, 256]
     assert figures["block.b"] == [1, 64, 64, 128]
     assert figures["block"] == [1, 128, 128, 128]
@@ -169,10 +184,14 @@ def test_a_parameter_used_by_its_parent_keeps_its_own_gradient():
     assert found["out_proj"]["grad_bytes"] == 4 * 72
 
 
-@pytest.mark.parametrize(("options", "estimated"), [({"foreach": False}, False), ({"foreach": True}, True), ({"fused": True}, True)])
+@pytest.mark.parametrize(
+    ("options", "estimated"), [({"foreach": False}, False), ({"foreach": True}, True), ({"fused": True}, True)]
+)
 def test_optimizer_time_goes_to_the_parameters_layers(options, estimated):
     model = named(small=nn.Linear(10, 300, bias=False), act=nn.ReLU(), large=nn.Linear(300, 3000, bias=False))
-    result = record(model, lambda: model(torch.ones(1, 10)).sum(), optimizer=torch.optim.Adam(model.parameters(), **options))
+    result = record(
+        model, lambda: model(torch.ones(1, 10)).sum(), optimizer=torch.optim.Adam(model.parameters(), **options)
+    )
     found = own(result)
     assert found["large"]["optimizer_ms"] > 0
     assert found["act"]["optimizer_ms"] == 0
@@ -205,7 +224,9 @@ class Residual(nn.Sequential):
 LEAVES = {"linear": lambda: nn.Linear(6, 6), "tanh": nn.Tanh, "norm": lambda: nn.LayerNorm(6), "none": nn.Identity}
 TREES = strategies.recursive(
     strategies.sampled_from(list(LEAVES)),
-    lambda inner: strategies.tuples(strategies.sampled_from([nn.Sequential, Residual]), strategies.lists(inner, min_size=1, max_size=4)),
+    lambda inner: strategies.tuples(
+        strategies.sampled_from([nn.Sequential, Residual]), strategies.lists(inner, min_size=1, max_size=4)
+    ),
     max_leaves=12,
 )
 

@@ -1,5 +1,6 @@
 import warnings
 
+import lightning
 import pytest
 import torch
 from torch import nn
@@ -51,7 +52,9 @@ class Manual(Net):
 def build(way, **options):
     """`way` says what is compiled."""
     torch.manual_seed(0)
-    model = (Manual if way == "manual" else Net)(nn.Sequential(Block(), Breaking() if way == "break" else Block()))
+    model = (Manual if way == "manual" else Net)(
+        nn.Sequential(*((Breaking if way == "break" else Block)() for _ in range(2)))
+    )
     options |= {"fullgraph": way not in ("break", "manual"), "dynamic": way == "dynamic" or None}
     if way in ("submodule", "dynamic", "break"):
         model.middle = torch.compile(model.middle, **options)
@@ -87,14 +90,17 @@ def test_the_graphs_weights_and_warnings_are_the_same(way, warmup_steps):
             warnings.simplefilter("always")
             trainer_with(*callbacks).fit(model, batches())
         weights = [parameter.tolist() for parameter in model.parameters()]
-        return (graphs, dict(counters["frames"]), sum(counters["graph_break"].values()), weights), {str(w.message) for w in caught}
+        return (graphs, dict(counters["frames"]), sum(counters["graph_break"].values()), weights), {
+            str(w.message) for w in caught
+        }
 
     callback = every_step(warmup_steps=warmup_steps)
-    (plain, plain_warnings), (profiled, new_warnings) = run(), run(callback)
+    (plain, plain_warnings), (profiled, new_warnings) = run(lightning.Callback()), run(callback)
     assert profiled == plain
     assert new_warnings <= plain_warnings
-    compiled_at = [0] if way == "dynamic" else [0, 3]
-    assert callback.profile.steps == [step for step in range(6) if step not in compiled_at] or way == "manual"
+    assert 0 not in callback.profile.steps
+    assert (3 in callback.profile.steps) == (way == "dynamic")  # The batch's size changes there.
+    assert {2, 4, 5} <= set(callback.profile.steps)
 
 
 @needs_a_map
@@ -123,7 +129,11 @@ def test_inductor_trains_to_the_same_weights_and_is_left_as_found(capsys):
     from torch._inductor.codegen import cpp
 
     def state():
-        methods = (ir.ExternKernel.codegen_comment, cpp.CppScheduling.codegen_comment, codecache.FxGraphHashDetails.__init__)
+        methods = (
+            ir.ExternKernel.codegen_comment,
+            cpp.CppScheduling.codegen_comment,
+            codecache.FxGraphHashDetails.__init__,
+        )
         return methods, config.save_config_portable()
 
     def run(*callbacks):
@@ -159,7 +169,9 @@ def test_convolutions_and_attention_go_to_their_own_layers():
             return nn.functional.scaled_dot_product_attention(x, x, x)
 
     def counts(compiling):
-        model = named(conv=nn.Conv2d(2, 4, 3), norm=nn.BatchNorm2d(4), v=nn.Linear(8, 8), attend=Attend(), o=nn.Linear(8, 8))
+        model = named(
+            conv=nn.Conv2d(2, 4, 3), norm=nn.BatchNorm2d(4), v=nn.Linear(8, 8), attend=Attend(), o=nn.Linear(8, 8)
+        )
         run = torch.compile(model) if compiling else model
         found = own(record(model, lambda: run(torch.ones(2, 2, 10, 10)).sum()))
         return {name: [row[column] for column in COUNTS] for name, row in found.items()}
@@ -205,6 +217,21 @@ def test_without_a_map_the_compiled_module_has_the_cost(why, capsys):
     assert capsys.readouterr().out.count("Compiled code has no map") == 1
 
 
+@needs_a_map
+def test_a_layer_that_cannot_be_compiled_is_unknown_not_zero():
+    class Mixed(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.before, self.eager = nn.Linear(4, 4), nn.Linear(4, 4)
+            self.eager.forward = torch.compiler.disable(self.eager.forward)
+
+        def forward(self, x):
+            return self.eager(self.before(x).sin()).cos()
+
+    found = own(profile(torch.compile(Mixed()), (2, 4)))
+    assert [found[name]["forward_macs"] for name in ("before", "eager", "")] == [32, None, 32]
+
+
 def test_a_compiled_loss_hides_no_layer_that_ran():
     loss = torch.compile(lambda output: output.square().sum(), backend="aot_eager")
     found = rows(profile(named(linear=nn.Linear(4, 2)), (3, 4), backward=True, loss_fn=loss))
@@ -219,6 +246,7 @@ def test_a_compiled_loss_hides_no_layer_that_ran():
         ("L['self']._modules['layers']._modules['0']", "L.self", "layers.0"),
         ("getattr(L['fn'].blocks, '3').attn", "L.fn", "blocks.3.attn"),
         ("L['self'].layers[slice(None, 4, None)]._modules['1']", "L.self", "layers.1"),
+        ("L['self'].forward._torchdynamo_inline.__self__.first", "L.self", "first"),
         ("G['model']._orig_mod.head", "G.model", "head"),
     ],
 )

@@ -13,7 +13,9 @@ pytestmark = pytest.mark.gpu
 
 
 def heavy():
-    return named(first=nn.Linear(4096, 4096), act=nn.GELU(), last=nn.Linear(4096, 4096)).cuda(), torch.ones(8192, 4096).cuda()
+    return named(first=nn.Linear(4096, 4096), act=nn.GELU(), last=nn.Linear(4096, 4096)).cuda(), torch.ones(
+        8192, 4096
+    ).cuda()
 
 
 def event_ms(function):

@@ -12,7 +12,15 @@ from lightning_layerprof._capture.kineto import KinetoResults
 def in_tree(name, start, end, correlation, *children, tag=_EventType.TorchOp, thread=1):
     fields = SimpleNamespace(sequence_number=-1)
     times = {"start_time_ns": start, "end_time_ns": end}
-    return SimpleNamespace(name=name, tag=tag, correlation_id=correlation, children=children, start_tid=thread, extra_fields=fields, **times)
+    return SimpleNamespace(
+        name=name,
+        tag=tag,
+        correlation_id=correlation,
+        children=children,
+        start_tid=thread,
+        extra_fields=fields,
+        **times,
+    )
 
 
 def in_list(name, correlation, device=DeviceType.CPU, **others):
@@ -29,7 +37,9 @@ def read(tree, flat, clock):
 def test_kernels_launches_and_the_backward_thread():
     kernel = in_tree("cutlass::Kernel", 50, 90, 1, tag=_EventType.Kineto)
     launch = in_tree("cudaLaunchKernel", 20, 25, 1, kernel, tag=_EventType.Kineto)
-    node = in_tree("autograd::engine::evaluate_function: MmBackward0", 5, 40, 1, in_tree("aten::add", 10, 30, 2, launch), thread=2)
+    node = in_tree(
+        "autograd::engine::evaluate_function: MmBackward0", 5, 40, 1, in_tree("aten::add", 10, 30, 2, launch), thread=2
+    )
     flat = [
         in_list(node.name, 1, fwd_thread_id=1),
         in_list("cudaLaunchKernel", 1, fwd_thread_id=0),  # The runtime's number collides with the node's.

@@ -70,7 +70,9 @@ def test_an_exported_cpu_step_gives_the_counts_of_the_live_one():
             x = torch.cat([x, x], 1)
             return nn.functional.scaled_dot_product_attention(x, x, x)
 
-    model = named(conv=nn.Conv2d(2, 4, 3, stride=2), norm=nn.BatchNorm2d(4), mix=Mix(), pool=nn.MaxPool2d(2), head=nn.Linear(2, 3))
+    model = named(
+        conv=nn.Conv2d(2, 4, 3, stride=2), norm=nn.BatchNorm2d(4), mix=Mix(), pool=nn.MaxPool2d(2), head=nn.Linear(2, 3)
+    )
     x = torch.randn(2, 2, 9, 9)
     live = own(record(model, lambda: model(x).sum()))
     model.zero_grad()
@@ -93,7 +95,11 @@ def test_lightnings_ranges_give_the_real_names():
 
 @pytest.mark.parametrize(
     ("events", "cause"),
-    [([], "no torch operators"), ([1], "damaged trace"), ([{"ph": "X", "name": "aten::mm", "cat": "cpu_op"}], "damaged trace")],
+    [
+        ([], "no torch operators"),
+        ([1], "damaged trace"),
+        ([{"ph": "X", "name": "aten::mm", "cat": "cpu_op"}], "damaged trace"),
+    ],
 )
 def test_a_bad_trace_names_the_cause(events, cause):
     Path("bad.json").write_text(json.dumps({"traceEvents": events}))

@@ -162,7 +162,11 @@ def test_autocast_counts_a_product_once():
 def test_views_move_no_bytes_and_in_place_operators_write_their_operand():
     model = named(view=nn.Flatten(0), relu=nn.ReLU(inplace=True), cat=Apply(lambda x: torch.cat([x, x])))
     found = own(profile(model, (3, 4), repeat=1))
-    assert [(found[n]["read_bytes"], found[n]["written_bytes"]) for n in ("view", "relu", "cat")] == [(0, 0), (48, 48), (96, 96)]
+    assert [(found[n]["read_bytes"], found[n]["written_bytes"]) for n in ("view", "relu", "cat")] == [
+        (0, 0),
+        (48, 48),
+        (96, 96),
+    ]
 
 
 def custom_operator(name):

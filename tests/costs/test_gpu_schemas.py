@@ -20,7 +20,13 @@ def cost(name, values):
     assert set(values) <= set(names)
 
     def convert(value):
-        return Tensor(value) if isinstance(value, tuple) else list(map(convert, value)) if isinstance(value, list) else value
+        return (
+            Tensor(value)
+            if isinstance(value, tuple)
+            else list(map(convert, value))
+            if isinstance(value, list)
+            else value
+        )
 
     return rule_for(f"aten::{name}").formula(*(convert(values.get(each)) for each in names))
 
@@ -53,7 +59,11 @@ def cost(name, values):
             ]
         ),
         ("_weight_int4pack_mm", {"self": (3, 64), "qScaleAndZeros": (2, 16, 2)}, 3 * 64 * 16),
-        ("linear_backward", {"self": (3, 4), "grad_output": (3, 5), "weight": (5, 4), "output_mask": [False, True, True]}, 60),
+        (
+            "linear_backward",
+            {"self": (3, 4), "grad_output": (3, 5), "weight": (5, 4), "output_mask": [False, True, True]},
+            60,
+        ),
     ],
 )
 def test_macs(name, values, macs):

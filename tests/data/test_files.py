@@ -34,7 +34,11 @@ def test_the_first_format_still_opens_whole():
     assert (result.steps, result.ranks) == ([1, 3], [0, 1])
     first = rows(result, rank=1)["first"]
     assert [first[c] for c in ("forward_macs", "backward_macs", "params", "optimizer_bytes")] == [512, 512, 144, 1160]
-    assert (first["input_shapes"], first["weight_nonfinite"], rows(result)["middle"]["activation_bytes"]) == ([(4, 8)], 0, 256)
+    assert (first["input_shapes"], first["weight_nonfinite"], rows(result)["middle"]["activation_bytes"]) == (
+        [(4, 8)],
+        0,
+        256,
+    )
     result.save("again.json")
     assert json.loads(Path("again.json").read_text()) == json.loads((FIXTURES / "version1.json").read_text())
 

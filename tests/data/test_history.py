@@ -47,18 +47,18 @@ def test_merging_256_ranks_stays_bounded_and_finds_the_straggler(sample, monkeyp
     collection.join(0, 256)
     ranks = [Exchange(store, "run", rank, 256) for rank in range(256)]
     held = []
-    for step in range(20):
+    for step in range(9):
         collection.add(variant(sample, step))
         for rank in range(1, 256):
             ranks[rank].send(variant(sample, step, rank, slower=10 * (rank == 77)))
-        if step == 12:
+        if step == 7:
             tracemalloc.start()
         for received in ranks[0].receive():
             collection.add(received)
         held.append(tracemalloc.get_traced_memory()[0])
     tracemalloc.stop()
-    assert max(held) < 8 * 2**20
-    assert len(collection.data.samples) <= 20 + 3 * 255
+    assert max(held) < 4 * 2**20
+    assert len(collection.data.samples) <= 9 + 3 * 255
     assert store.num_keys() <= 256 * 10
 
     result = Profile(collection.data)

@@ -160,7 +160,8 @@ class TooLargeBackward(torch.autograd.Function):
 
 
 @pytest.mark.parametrize(
-    ("action", "phase"), [(lambda _: torch.ones(2**60, dtype=torch.uint8), "forward"), (TooLargeBackward.apply, "backward")]
+    ("action", "phase"),
+    [(lambda _: torch.ones(2**60, dtype=torch.uint8), "forward"), (TooLargeBackward.apply, "backward")],
 )
 def test_out_of_memory_names_the_layer_and_the_holders(action, phase, capsys):
     model = Net(nn.Sequential(FailsAtStep(2, action)))
@@ -190,7 +191,9 @@ def test_a_scheduled_profiler_keeps_its_trace(hook):
     schedule = torch.profiler.schedule(wait=2, warmup=2, active=2, repeat=1)
     stepper = type("Stepper", (lightning.Callback,), {hook: lambda *_: other.step()})()
     callback = every_step()
-    with torch.profiler.profile(schedule=schedule, on_trace_ready=lambda done: counts.append(addmm_calls(done))) as other:
+    with torch.profiler.profile(
+        schedule=schedule, on_trace_ready=lambda done: counts.append(addmm_calls(done))
+    ) as other:
         assert len(our_warnings(callback, others=[stepper])) == 1
     assert counts == [4]
     assert callback.profile.steps == [0, 6, 7]

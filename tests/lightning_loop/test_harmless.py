@@ -25,11 +25,16 @@ def trained(callbacks, **options):
     return model.state_dict(), torch.get_rng_state(), random.getstate(), np.random.get_state()[1].tolist()
 
 
-@pytest.mark.parametrize("options", [{}, {"precision": "bf16-mixed"}, {"accumulate_grad_batches": 3, "gradient_clip_val": 0.1}])
+@pytest.mark.parametrize(
+    "options", [{}, {"precision": "bf16-mixed"}, {"accumulate_grad_batches": 3, "gradient_clip_val": 0.1}]
+)
 @pytest.mark.parametrize("tensor_stats", [False, True])
 def test_training_is_bit_identical(options, tensor_stats):
     callback = every_step(tensor_stats=tensor_stats, dirpath="out")
-    (weights, rng, *others), (plain_weights, plain_rng, *plain_others) = trained([callback], **options), trained([], **options)
+    (weights, rng, *others), (plain_weights, plain_rng, *plain_others) = (
+        trained([callback], **options),
+        trained([], **options),
+    )
     assert len(callback.profile.steps) >= 6
     assert list(weights) == list(plain_weights)
     assert all(torch.equal(weights[key], plain_weights[key]) for key in weights)

@@ -32,7 +32,10 @@ def test_the_schedule_runs_across_epochs(options, steps):
     trainer_with(callback, max_epochs=3).fit(Net(), loader(4))
     assert callback.profile.steps == steps
     assert callback.profile.total("data_ms", stat="min") > 0
-    assert (rows(callback.profile)["first"]["forward_macs"], rows(callback.profile)["last"]["backward_macs"]) == (512, 256)
+    assert (rows(callback.profile)["first"]["forward_macs"], rows(callback.profile)["last"]["backward_macs"]) == (
+        512,
+        256,
+    )
 
 
 def test_accumulation_is_one_step_and_the_epochs_last_batch_steps_early():
@@ -89,7 +92,11 @@ def test_training_step_returning_none():
 
     with pytest.warns(UserWarning, match="returned `None`"):
         result = fit(Nothing(), loader(2))
-    assert (result.total("forward_macs"), result.total("backward_ms"), result.total("activation_bytes")) == (640, 0, None)
+    assert (result.total("forward_macs"), result.total("backward_ms"), result.total("activation_bytes")) == (
+        640,
+        0,
+        None,
+    )
 
 
 def test_a_skipped_batch_is_no_sample():
@@ -149,7 +156,9 @@ def test_validation_is_charged_to_nobody(accumulate):
     assert result.total("total_ms", stat="max") < PAUSE_MS
 
 
-@pytest.mark.parametrize("hook", ["on_train_batch_start", "on_before_backward", "on_before_optimizer_step", "on_train_batch_end"])
+@pytest.mark.parametrize(
+    "hook", ["on_train_batch_start", "on_before_backward", "on_before_optimizer_step", "on_train_batch_end"]
+)
 @pytest.mark.parametrize("ours_first", [True, False])
 def test_other_callbacks_have_their_own_row(hook, ours_first):
     def work(self, trainer, model, *_):
@@ -190,7 +199,12 @@ def test_lazy_modules():
 
 def test_changing_shapes():
     result = fit(Net(), iter([torch.ones(size, 8) for size in (1, 2, 6)]))
-    assert [rows(result, stat=stat)["first"]["forward_macs"] for stat in ("min", "median", "mean", "sum")] == [128, 256, 384, 1152]
+    assert [rows(result, stat=stat)["first"]["forward_macs"] for stat in ("min", "median", "mean", "sum")] == [
+        128,
+        256,
+        384,
+        1152,
+    ]
 
 
 def test_a_layer_added_during_the_run():
@@ -205,8 +219,17 @@ def test_a_layer_added_during_the_run():
 @pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 def test_the_children_of_torchscript_are_unknown():
     found = own(fit(Net(torch.jit.script(nn.Sequential(nn.Linear(16, 16), nn.Tanh()))), loader(4)))
-    assert (found["middle"]["type"], found["middle"]["forward_macs"], found["middle"]["backward_macs"]) == ("Sequential", 1024, 2048)
-    assert [found["middle.0"][column] for column in ("calls", "total_ms", "forward_macs", "params")] == [None, None, None, 272]
+    assert (found["middle"]["type"], found["middle"]["forward_macs"], found["middle"]["backward_macs"]) == (
+        "Sequential",
+        1024,
+        2048,
+    )
+    assert [found["middle.0"][column] for column in ("calls", "total_ms", "forward_macs", "params")] == [
+        None,
+        None,
+        None,
+        272,
+    ]
 
 
 def test_a_training_step_that_skips_the_root_call():
@@ -235,7 +258,9 @@ def test_validating_an_earlier_checkpoint_loses_no_sample():
             pass
 
     callback, model = every_step(), Validating()
-    trainer = trainer_with(callback, ModelCheckpoint("saved", "{epoch}", save_top_k=-1), enable_checkpointing=True, max_epochs=2)
+    trainer = trainer_with(
+        callback, ModelCheckpoint("saved", "{epoch}", save_top_k=-1), enable_checkpointing=True, max_epochs=2
+    )
     trainer.fit(model, loader(2), loader(1))
     trainer.validate(model, loader(1), ckpt_path="saved/epoch=0.ckpt", verbose=False)
     assert callback.profile.steps == [0, 1, 2, 3]
@@ -267,7 +292,9 @@ def test_the_tuner_takes_no_samples(capsys):
 
 def test_fast_dev_run_says_that_it_was_too_short_and_leaves_no_file(capsys):
     trainer_with(LayerProfiler(), fast_dev_run=True, logger=True).fit(Net(), loader())
-    assert capsys.readouterr().out == "Layer profile: no sample, as the run had 1 step and the first is due at step 3.\n"
+    assert (
+        capsys.readouterr().out == "Layer profile: no sample, as the run had 1 step and the first is due at step 3.\n"
+    )
     assert list(Path().iterdir()) == []
 
 

@@ -24,7 +24,9 @@ def test_two_ranks_give_one_profile_and_name_the_straggler(case):
     result = load("returned.json")
     assert printed.count("Layer profile") == 1
     assert "Rank 1 straggles, in middle.1." in " ".join(printed.split())
-    assert list(Path().rglob("layerprof*.json")) == ([] if case == "spawn" else [Path("lightning_logs/version_0/layerprof.json")])
+    assert list(Path().rglob("layerprof*.json")) == (
+        [] if case == "spawn" else [Path("lightning_logs/version_0/layerprof.json")]
+    )
     assert case == "spawn" or load("lightning_logs") == result
 
     assert result.ranks == [0, 1]
@@ -32,7 +34,12 @@ def test_two_ranks_give_one_profile_and_name_the_straggler(case):
     for rank in (0, 1):
         found = rows(result, rank=rank)
         assert (found[""]["calls"], found[""]["params"]) == (1, 144 + 272 + 34)
-        assert [found["middle.0"][c] for c in ("type", "calls", "forward_macs", "backward_macs")] == ["Linear", 1, 1024, 2048]
+        assert [found["middle.0"][c] for c in ("type", "calls", "forward_macs", "backward_macs")] == [
+            "Linear",
+            1,
+            1024,
+            2048,
+        ]
         assert found["first"]["param_bytes"] == 4 * 144 // (2 if case == "fsdp2" else 1)
     fast, slow = (own(result, rank=rank, stat="median") for rank in (0, 1))
     assert fast["middle.1"]["forward_ms"] < 50 < slow["middle.1"]["forward_ms"]

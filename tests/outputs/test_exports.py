@@ -53,7 +53,9 @@ def saved(table, name):
 
 
 def test_json_and_csv_have_plain_numbers(table):
-    assert json.loads(saved(table, "t.json")) == [{"name": n, "forward_macs": 32, "device_ms": None} for n in HOSTILE_NAMES]
+    assert json.loads(saved(table, "t.json")) == [
+        {"name": n, "forward_macs": 32, "device_ms": None} for n in HOSTILE_NAMES
+    ]
     expected = [["'=1+1" if name == "=1+1" else name, "32", ""] for name in HOSTILE_NAMES]
     assert list(csv.reader(saved(table, "t.csv").splitlines()))[1:] == expected
 
@@ -86,7 +88,9 @@ def test_latex_compiles(table, engine, included):
     assert r"\textless{}b\textgreater{} & 32" in saved(table, "table.tex")
     Path("paper.tex").write_text(r"\documentclass{article}\begin{document}\input{table}\input{table}\end{document}")
     name = "paper" if included else "table"
-    done = subprocess.run([engine, "-halt-on-error", "-interaction=nonstopmode", name], capture_output=True, check=False)
+    done = subprocess.run(
+        [engine, "-halt-on-error", "-interaction=nonstopmode", name], capture_output=True, check=False
+    )
     assert done.returncode == 0, done.stdout[-2000:]
     assert Path(f"{name}.pdf").exists()
 

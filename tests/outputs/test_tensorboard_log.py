@@ -29,7 +29,9 @@ def test_it_logs_on_the_loggers_own_axis_and_into_its_file():
     assert [event.step for event in logged.Scalars("batch")] == [0, 1, 2, 3, 4, 5]
     for event, step in zip(logged.Scalars("layerprof_time/step_ms"), (1, 3, 5), strict=True):
         assert (event.step, event.value) == (step, pytest.approx(callback.profile.total("total_ms", step=step)))
-    assert {"layerprof_time/data_ms", "layerprof_memory/peak_bytes", "layerprof_compute/flops_per_s"} <= set(logged.Tags()["scalars"])
+    assert {"layerprof_time/data_ms", "layerprof_memory/peak_bytes", "layerprof_compute/flops_per_s"} <= set(
+        logged.Tags()["scalars"]
+    )
     assert [event.histogram_value.num for event in logged.Histograms("layerprof_across_samples_ms/first")] == [1, 2, 3]
     assert logged.Histograms("layerprof_across_layers/log10_forward_ms")[0].histogram_value.num == 4
     assert logged.Histograms("layerprof_weight/first")[0].histogram_value.num == 144

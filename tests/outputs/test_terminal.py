@@ -27,7 +27,13 @@ def test_the_summary_is_one_screen_of_80_columns(capsys):
 def test_the_summary_gives_its_basis_and_its_files(capsys):
     trainer_with(LayerProfiler(2), logger=True).fit(Net(), loader())
     text = " ".join(capsys.readouterr().out.split())
-    for part in ("Mean of 3 samples, steps 3-7", "as long as its neighbours", "Files: lightning_logs/version_0", "Peak, in ", "2 x MACs"):
+    for part in (
+        "Mean of 3 samples, steps 3-7",
+        "as long as its neighbours",
+        "Files: lightning_logs/version_0",
+        "Peak, in ",
+        "2 x MACs",
+    ):
         assert part in text
 
 
@@ -64,7 +70,9 @@ def test_many_columns_go_into_blocks_and_none_is_cut(capsys):
 def test_a_log_that_is_only_ascii():
     model = hostile_model()
     record(model, lambda: model(torch.ones(4)).sum()).save("saved.json")
-    script = "import lightning_layerprof; saved = lightning_layerprof.load('saved.json'); saved.show(); saved.show('table')"
+    script = (
+        "import lightning_layerprof; saved = lightning_layerprof.load('saved.json'); saved.show(); saved.show('table')"
+    )
     printed = succeeds("-c", script, env={"PYTHONIOENCODING": "ascii"}).stdout
     assert "\\u5c42" in printed
     assert "##" in printed

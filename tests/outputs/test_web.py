@@ -23,7 +23,9 @@ expect.set_options(timeout=60_000)
 
 @pytest.fixture
 def page():
-    chromium = os.environ.get("CHROMIUM") or next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+    chromium = os.environ.get("CHROMIUM") or next(
+        filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None
+    )
     if chromium is None:
         pytest.skip("needs Chromium on the PATH, or named in $CHROMIUM")
     with sync_playwright() as playwright:
@@ -31,7 +33,10 @@ def page():
         opened, problems = browser.new_page(viewport={"width": 1400, "height": 1000}), []
         opened.on("pageerror", lambda error: problems.append(error))
         opened.on("dialog", lambda dialog: problems.append(dialog.message) or dialog.dismiss())
-        opened.route(re.compile(r"^(?!file:|http://127\.0\.0\.1[:/])"), lambda route: problems.append(route.request.url) or route.abort())
+        opened.route(
+            re.compile(r"^(?!file:|http://127\.0\.0\.1[:/])"),
+            lambda route: problems.append(route.request.url) or route.abort(),
+        )
         yield opened
         browser.close()
     assert problems == []
@@ -66,7 +71,7 @@ def explore(view):
     view.get_by_label("Fold repeated blocks").uncheck()
     assert names(view) == ["blocks.0.act", "blocks.1.act", "blocks.2.act"]
     view.locator('td[title="blocks.1.act"]').click()
-    for text in ("blocks.1.act", "2x4 → 2x4", "aten::tanh_backward"):
+    for text in ("blocks.1.act", "2x4 → 2x4", "tanh_backward"):
         expect(view.locator(".detail")).to_contain_text(text)
     assert view.locator(".detail circle").count() == 3
 
@@ -111,7 +116,9 @@ def tensorboard(*arguments):
             process.terminate()
 
 
-@pytest.mark.parametrize("arguments", [("--logdir", "logs", "--load_fast", "auto"), ("--logdir_spec", "named:logs", "--load_fast", "false")])
+@pytest.mark.parametrize(
+    "arguments", [("--logdir", "logs", "--load_fast", "auto"), ("--logdir_spec", "named:logs", "--load_fast", "false")]
+)
 def test_the_tab(page, arguments):
     prefix = "named/" * ("--logdir_spec" in arguments)
     trained(dirpath="logs/ranks")
@@ -138,5 +145,6 @@ def test_the_tab(page, arguments):
         expect(view.locator(".step")).not_to_contain_text("Ranks work")
 
         page.emulate_media(color_scheme="dark")
+        page.reload()
         expect(view.locator("html")).to_have_class("dark")
         assert page.request.get(f"{address}data/plugin/layerprof/view?run=../logs/before").status == 400

@@ -52,6 +52,6 @@ export function toggle(title, checked, onToggle) {
 // The first `textColumns` columns are text, and the rest figures.
 export function plainTable(headings, rows, textColumns = 1) {
   const line = (tag, cells) =>
-    html("tr", {}, cells.map((cell, index) => html(tag, { class: index < textColumns ? "text" : null }, cell)));
+    html("tr", {}, cells.map((cell, index) => html(tag, { class: index < textColumns ? "text" : null, title: index ? null : (cell.textContent ?? cell) }, cell)));
   return html("table", {}, html("thead", {}, line("th", headings)), html("tbody", {}, rows.map((row) => line("td", row))));
 }

@@ -57,7 +57,7 @@ export function detailPanel(node, data) {
   if (!node) return panel("detail", "Layer", html("p", { class: "muted" }, "Choose a layer in the chart or the table."));
   const [inputs, outputs] = node.members[0].shapes;
   const operators = operatorsOf(node).map(({ op, phase, calls, ms, flops, shared }) => [
-    op || "(between operators)",
+    op.replace("aten::", "") || "(between operators)",
     phase,
     calls ? amount(calls) : "",
     (shared ? "~" : "") + duration(ms),

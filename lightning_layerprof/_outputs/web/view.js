@@ -64,7 +64,7 @@ export function mount(root) {
     if (!data.layers) return root.replaceChildren(panel("empty", "Layers", data.notes.map((note) => html("p", {}, note))));
     tree = buildTree(data.layers, state.folded);
     const costliest = (best, node) => (node.type != null && node.own.total_ms > best.own.total_ms ? node : best);
-    state.selected ??= [...tree.nodes.values()].reduce(costliest).name;
+    if (!tree.nodes.has(state.selected)) state.selected = [...tree.nodes.values()].reduce(costliest).name;
     slots.top.replaceChildren(stepPanel(data), findingsPanel(data, select), ...(data.changes ? [changesPanel(data.changes, select)] : []));
     if (!root.contains(slots.top)) root.replaceChildren(...page);
     draw();
