@@ -29,13 +29,10 @@ def main():
     parser.add_argument("--rounds", type=int, default=15)
     options = parser.parse_args()
     os.environ["LAYERPROF_STRICT"] = "1"
-    for name in ("lightning.pytorch", "lightning.pytorch.utilities.rank_zero", "lightning.fabric"):
-        logging.getLogger(name).setLevel(logging.ERROR)
+    logging.disable(logging.WARNING)
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
-    print(
-        f"Python {platform.python_version()}, torch {torch.__version__}, Lightning {lightning.__version__}, {options.device}"
-    )
+    print(f"Python {platform.python_version()}, torch {torch.__version__}, Lightning {lightning.__version__}")
     for part in options.only:
         torch.manual_seed(0)
         PARTS[part](options.device, options.rounds)

@@ -141,7 +141,7 @@ class LayerProfiler(_Callback):
             self._sampler.recover(error)
             return
         self._sampler.begin_run(training)
-        if is_a(trainer.profiler, "PyTorchProfiler"):
+        if is_a(vars(trainer).get("profiler"), "PyTorchProfiler"):
             self._sampler.blocked_by = OTHER_PROFILER
         self._loop = Loop(trainer, self._sampler, f"[Callback]{self.state_key}.")
 

@@ -91,7 +91,7 @@ class Profile:
         suffix = os.path.splitext(path)[1].lower()
         check_choice("file type", suffix, (".json", ".html"))
         if suffix == ".html":
-            write_atomically(path, report.page(self._all, baseline and baseline._all))
+            write_atomically(path, report.page(self._all, baseline._all if baseline else None))
         elif baseline is not None:
             raise ValueError("baseline is only for an .html report")
         else:

@@ -6,6 +6,7 @@ import contextlib
 import os
 import weakref
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import nn
@@ -66,7 +67,7 @@ class Recorder:
         )
         self._model = model
         # Fabric hands out a wrapper, and the optimizer inside is the one that steps.
-        self._optimizers = [getattr(each, "optimizer", each) for each in given]
+        self._optimizers: list[Any] = [getattr(each, "optimizer", each) for each in given]
         self._sampler = Sampler(options)
         self._steps = 0
         self._in_step = False

@@ -118,7 +118,7 @@ def test_a_device_without_kernel_tracing_gives_the_hosts_time(monkeypatch, capsy
 
 
 def test_each_call_and_each_sample_has_its_own_time():
-    pauses = iter([0, 0, 0, 0.1] + [0, 0, 0, 0.3])  # Without the profiler, then with it, twice.
+    pauses = iter([0, 0, 0, 0.1, 0, 0, 0, 0.3])  # Without the profiler, then with it, twice.
     sleep = Sleep(lambda: next(pauses))
     result = profile(nn.Sequential(sleep, sleep), (1,), warmup=0, repeat=2)
     _, first, second = result.table("call").rows

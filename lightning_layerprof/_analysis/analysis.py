@@ -137,7 +137,7 @@ def _phase_ms(sample: Sample, phase: int) -> float:
 
 def _with_op_columns(cube: Cube) -> Cube:
     cube.values["calls"] = cube.values["_operators"]
-    for label, uncounted in zip(cube.labels, cube.values["_uncounted"].any(axis=0), strict=True):
+    for label, uncounted in zip(cube.labels, cube.values["_uncounted"].sum(axis=0), strict=True):
         label["has_formula"] = None if label["name"].startswith("(") and not uncounted else not uncounted
     return cube
 

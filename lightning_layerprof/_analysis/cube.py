@@ -29,7 +29,7 @@ def _percentile(values: Array, q: float) -> Array:
     return result
 
 
-STATS: dict[str, Callable[[Array], Array]] = {
+STATS: dict[str, Callable[[Array], Any]] = {
     "mean": partial(np.nanmean, axis=0),
     "median": partial(_percentile, q=50),
     "p95": partial(_percentile, q=95),
@@ -45,10 +45,10 @@ def reduce(values: Array, stat: str) -> Array:
     if not len(values):
         return np.full(values.shape[1:], np.nan)
     if len(values) == 1 and stat != "std":
-        return values[0]
+        return np.asarray(values[0])
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", RuntimeWarning)
-        return STATS[stat](values)
+        return np.asarray(STATS[stat](values))
 
 
 def ratio(above: Array, below: Array) -> Array:

@@ -120,7 +120,7 @@ def _slow_layer(run: _Evidence) -> Iterator[_Hit]:
     cube = run.analysis.cube("layer")
     ms, flops, intensity = run.model_ms(), run.own("total_flops"), run.own("intensity")
     # In its fastest sample too, or else it was merely interrupted.
-    fastest = reduce(sum(cube.by_step(f"{phase}_ms") for phase in ("forward", "backward", "recompute")), "min")
+    fastest = reduce(cube.by_step("forward_ms") + cube.by_step("backward_ms") + cube.by_step("recompute_ms"), "min")
     rates, types = ratio(flops, ms), np.array([row["type"] or "" for row in cube.labels])
     estimated = cube.estimated.get("forward_ms", np.zeros(len(ms), bool))
     for index in np.flatnonzero((ms >= _WORTH_SAVING * run.step_ms) & (flops > 0) & ~estimated):
@@ -211,7 +211,7 @@ def _no_gradient(run: _Evidence) -> Iterator[_Hit]:
     # Until something has a gradient, there was no backward pass.
     if not cube.labels or not np.nansum(gradients := cube.reduced("grad_bytes", "max")):
         return
-    unused = defaultdict(float)
+    unused: dict[str, float] = defaultdict(float)
     for row, gradient, nbytes in zip(cube.labels, gradients, cube.reduced("param_bytes", "max"), strict=True):
         if row["trainable"] and gradient == 0 and nbytes > 0:
             unused[row["layer"]] += nbytes

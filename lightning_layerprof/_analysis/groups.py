@@ -28,8 +28,8 @@ def group_names(model: Model) -> list[str]:
         kinds.append(numbered and (layer.parent, numbered[1], layer.type, size))
     repeats = Counter(kinds)
     types = defaultdict(set)
-    for kind in filter(None, repeats):
-        types[kind[:2]].add(kind[2])
+    for parent, stem, layer_type, _ in filter(None, repeats):
+        types[parent, stem].add(layer_type)
 
     names = [""] * len(layers)
     for index, kind in enumerate(kinds):

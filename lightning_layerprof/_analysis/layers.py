@@ -44,9 +44,7 @@ class _Rows(NamedTuple):
 @lru_cache(maxsize=16)
 def _rows(model: Model, by: str, inclusive: bool, with_data: bool) -> _Rows:
     layers = model.layers
-    names = {"layer": lambda: [layer.name for layer in layers], "group": lambda: group_names(model)}.get(
-        by, lambda: [layer.type for layer in layers]
-    )()
+    names = group_names(model) if by == "group" else [layer.type if by == "type" else layer.name for layer in layers]
     members, covered = defaultdict(list), defaultdict(list)
     rows_above: list[tuple[str, ...]] = []
     for index, (layer, name) in enumerate(zip(layers, names, strict=True)):
@@ -73,7 +71,7 @@ def _rows(model: Model, by: str, inclusive: bool, with_data: bool) -> _Rows:
         for name, indices in members.items()
     ]
     brackets = [[owner] for owner in range(-len(BRACKETS), 0) if with_data or owner != records.DATA_OWNER]
-    blank = {**dict.fromkeys(labels[0]), **{key: 0 for key in ("depth", "count") if key in labels[0]}}
+    blank = {key: 0 if key in ("depth", "count") else None for key in labels[0]}
     labels += [{**blank, "name": BRACKETS[owner]} for (owner,) in brackets]
     all_members = [*members.values(), *brackets]
     all_covered = [*(covered[name] for name in members), *brackets]

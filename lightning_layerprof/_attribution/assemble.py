@@ -73,7 +73,7 @@ def attribute(recording: Recording, step: int, rank: int) -> Attributed:
     for site in walk.sites:
         site.cells.clear()  # Cells refer back to their site, and would wait for the garbage collector.
     last = walk.last_operator
-    return Attributed(sample, last and (last.site.owner, last.phase, last.op), walk.sites.makers())
+    return Attributed(sample, (last.site.owner, last.phase, last.op) if last else None, walk.sites.makers())
 
 
 def _cells(sites: Iterable[Site]) -> list[Cell]:

@@ -19,7 +19,7 @@ class ParameterWork:
     def accumulator_site(self, node: Span, producer: Site) -> Site:
         """An AccumulateGrad node runs right after the node at `producer`, which made the gradient."""
         inner = next((child for child in node.children if child.name.endswith("AccumulateGrad")), None)
-        gradient = inner and self._recording.first_operand(inner)
+        gradient = self._recording.first_operand(inner) if inner else None
         if inner is None or gradient is None:
             return producer
         # The gradient is either taken over as it is, or added to the one that is there.

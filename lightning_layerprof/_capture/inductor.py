@@ -168,7 +168,7 @@ def _write_line(name: str, nodes: Iterable[Any], generated: bool, templates: Ite
 
 def _write_calls(wrapper: Any, lowering: Any, variable: str) -> _Graph:
     graph = _Graph(variable)
-    calls = []
+    calls: list[tuple[object, ...]] = []
     for node in lowering.module.graph.nodes:
         parent = -1
         for key, *call in _stack(node) if node.op == "call_function" else ():

@@ -6,7 +6,6 @@ from functools import cache, cached_property
 from typing import Any
 
 import torch
-from torch.autograd import DeviceType
 
 from .._attribution import events
 from .._attribution.compiled import extend_marks
@@ -14,7 +13,7 @@ from .._attribution.events import ALLOCATION, FUSED, NODE, OP, RANGE, Allocation
 from .._costs import Arguments, Role, Tensor, rule_for
 from .inventory import device_text, dtype_text
 from .marks import Meaning
-from .torch_private import KINETO_EVENT, TensorMetadata
+from .torch_private import KINETO_EVENT, DeviceType, TensorMetadata
 
 _MEMORY = "[memory]"
 
@@ -201,7 +200,7 @@ def arguments_of(span: Span, with_lists: bool) -> Arguments | None:
 
 def first_operand_of(span: Span) -> events.Operand | None:
     inputs = span.detail[1].extra_fields.inputs
-    first = inputs[0] if inputs else None
+    first: Any = inputs[0] if inputs else None
     if type(first) is TensorMetadata:
         return events.Operand(tuple(first.sizes), first.impl_ptr, first.storage_data_ptr)
     return None

@@ -26,6 +26,7 @@ _C: Any = torch._C
 _dynamo: Any = torch._dynamo
 
 Range = _C._profiler._RecordFunctionFast
+DeviceType = _C._autograd.DeviceType
 TensorMetadata = _C._profiler._TensorMetadata
 KINETO_EVENT = _C._profiler._EventType.Kineto
 CheckpointFrame: Any = torch.utils.checkpoint._CheckpointFrame

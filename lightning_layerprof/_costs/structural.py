@@ -15,7 +15,8 @@ declare(
     _has_same_storage_numel _debug_has_internal_overlap cudnn_is_acceptable _use_cudnn_rnn_flatten_weight
     _use_cudnn_ctc_loss _fused_sdp_choice _nnpack_available _assert_async _assert_scalar _assert_tensor_metadata
     _linalg_check_errors retain_grad _version size stride sym_size inductor::_reinterpret_tensor
-    inductor::resize_storage_bytes_ prim::device profiler::_record_function_enter_new profiler::_record_function_exit""",
+    inductor::resize_storage_bytes_ prim::device profiler::_record_function_enter_new
+    profiler::_record_function_exit""",
     Rule(Role.VIEW),
 )
 

@@ -10,6 +10,7 @@ import json
 import os
 import uuid
 import zlib
+from collections.abc import Callable
 from functools import partial
 from typing import IO, Any, TypeAlias
 
@@ -92,6 +93,7 @@ def find_profile(path: PathLike) -> str:
 
 
 def read_json(path: str) -> Any:
+    opened: Callable[[], Any]
     if os.path.isfile(path):
         size, opened = os.path.getsize(path), partial(open, path, "rb")
     else:

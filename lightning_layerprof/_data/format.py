@@ -75,7 +75,7 @@ def decode(document: dict[str, Any], source: str) -> ProfileData:
     version = document.get("version")
     if isinstance(version, int) and version > VERSION:
         raise ProfileError(
-            f"{source} has format version {version}, and this release reads up to {VERSION}: upgrade lightning-layerprof"
+            f"{source} has format version {version}, but this release reads up to {VERSION}: upgrade the package"
         )
     try:
         if version != VERSION:

@@ -229,7 +229,7 @@ class Sampler:
 
     def _attribute(self, session: Session, step: int) -> Attributed | None:
         recording = None if session.dropped else session.read(self._watch.why_unmapped)
-        return recording and attribute(recording, step, self.collection.own_rank)
+        return attribute(recording, step, self.collection.own_rank) if recording else None
 
     def _keep(self, sample: Sample, session: Session) -> None:
         self._failures = 0
@@ -237,8 +237,8 @@ class Sampler:
         self._seen_optimizers = [weakref.ref(optimizer) for optimizer in session.optimizers]
         name = torch.cuda.get_device_name(session.device) if session.device.type == "cuda" else None
         peak_flops = self.options.peak_flops or peak_flops_of(name)
-        device = {"device": str(session.device), "device_name": name, "torch_version": str(torch.__version__)}
-        self.collection.describe(replace(self.collection.run, peak_flops=peak_flops, **device))
+        run = replace(self.collection.run, device=str(session.device), device_name=name, peak_flops=peak_flops)
+        self.collection.describe(replace(run, torch_version=str(torch.__version__)))
         self.collection.add(sample)
         if sample.facts.get("lost_launches"):
             self.faults.warn_once(

@@ -43,8 +43,8 @@ def _add_summary(board: Any, summary: Any, step: int) -> None:
 
 def _folder_of(logger: Any, trainer: Any) -> str:
     if logger.log_dir is not None:
-        return os.fspath(logger.log_dir)
-    folder = os.fspath(logger.save_dir or trainer.default_root_dir)
+        return str(logger.log_dir)
+    folder = str(logger.save_dir or trainer.default_root_dir)
     # Where ModelCheckpoint puts this run's files.
     version = f"version_{logger.version}" if isinstance(logger.version, int) else logger.version
     for part in filter(None, (logger.name, version)):

@@ -133,7 +133,8 @@ _LATEX_OPENING = r"""% Compiles by itself, and can be \input into a document.
   \def\layerproftable{tabular}\def\layerprofstart{}\def\layerprofstop{}
 \else
   \def\layerproftable{longtable}\def\layerprofstop{\end{document}}
-  \def\layerprofstart{\documentclass{article}\usepackage{longtable}\usepackage[landscape,margin=1cm]{geometry}\begin{document}}
+  \def\layerprofstart{\documentclass{article}\usepackage{longtable}%
+    \usepackage[landscape,margin=1cm]{geometry}\begin{document}}
 \fi
 \makeatother
 \layerprofstart

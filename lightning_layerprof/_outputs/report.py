@@ -28,8 +28,16 @@ def page(analysis: Analysis, baseline: Analysis | None) -> str:
     # With no "<" in it, the data cannot end its own script element.
     data = json.dumps(views, separators=(",", ":"), allow_nan=False).replace("<", "\\u003c")
     code = re.sub(r"^import [^;]*;\n|^export ", "", "\n".join(map(asset, (*MODULES, "report.js"))), flags=re.MULTILINE)
-    return (
-        '<!doctype html>\n<html lang="en">\n<meta charset="utf-8">\n<meta name="viewport" content="width=device-width">\n'
-        f'<link rel="icon" href="data:,">\n<title>Layer profile</title>\n<style>\n{asset("view.css")}</style>\n<body>\n'
-        f'<script type="application/json" id="views">{data}</script>\n<script type="module">\n{code}</script>\n'
-    )
+    return f"""<!doctype html>
+<html lang="en">
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width">
+<link rel="icon" href="data:,">
+<title>Layer profile</title>
+<style>
+{asset("view.css")}</style>
+<body>
+<script type="application/json" id="views">{data}</script>
+<script type="module">
+{code}</script>
+"""

@@ -81,7 +81,8 @@ def test_an_exported_cpu_step_gives_the_counts_of_the_live_one():
     profiler.export_chrome_trace("step.json")
     Path("step.pt.trace.json.gz").write_bytes(gzip.compress(Path("step.json").read_bytes()))
     traced = {row["type"]: row for row in load("step.pt.trace.json.gz").table(inclusive=False).rows}
-    columns = "calls forward_macs backward_macs forward_flops backward_flops read_bytes written_bytes activation_bytes".split()
+    columns = """calls forward_macs backward_macs forward_flops backward_flops
+        read_bytes written_bytes activation_bytes""".split()
     for name, _ in model.named_children():
         assert [traced[live[name]["type"]][c] for c in columns] == [live[name][c] for c in columns], name
 
