@@ -117,7 +117,7 @@ def settle(cube: Cube, samples: Sequence[Sample], peak_flops: float | None) -> C
     for column, names in sources.items():
         doubts = [marks[name] for marks in (cube.estimated, cube.incomplete) for name in names if name in marks]
         if doubts:
-            cube.estimated[column] = np.logical_or.reduce(doubts)
+            cube.estimated[column] = np.asarray(np.any(doubts, axis=0))
     return cube
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import cache, cached_property
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -94,6 +95,8 @@ class KinetoResults:
         else:
             for child in event.children:
                 self._read(child, span.thread, span.children, span.kind)
+            if self._has_runtime_events:
+                span.children.sort(key=attrgetter("start"))  # torch lists an event's launches before its other children.
             if self._saw_fused and span.kind != OP and any(child.kind == FUSED for child in span.children):
                 extend_marks(span)
         span.inner_events = room - self.room

@@ -10,9 +10,8 @@ import json
 import os
 import uuid
 import zlib
-from collections.abc import Callable
 from functools import partial
-from typing import IO, Any, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -93,7 +92,6 @@ def find_profile(path: PathLike) -> str:
 
 
 def read_json(path: str) -> Any:
-    opened: Callable[[], Any]
     if os.path.isfile(path):
         size, opened = os.path.getsize(path), partial(open, path, "rb")
     else:
@@ -115,7 +113,7 @@ def _too_large(path: str) -> ProfileError:
     return ProfileError(f"{path} is larger than the limit of {MAX_BYTES // 2**20} MiB")
 
 
-def _read_limited(file: IO[bytes] | gzip.GzipFile, path: str) -> bytes:
+def _read_limited(file: Any, path: str) -> bytes:
     chunks, size = [], 0
     while chunk := file.read(_CHUNK):
         size += len(chunk)

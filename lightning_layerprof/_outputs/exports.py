@@ -109,7 +109,8 @@ def html_table(grid: Grid, limit: int | None = None) -> str:
     body = "".join(f"<tr>{line('td', row)}</tr>\n" for row in rows[:limit])
     cut = f"The first {limit} of {len(rows):,} rows. " if limit is not None and len(rows) > limit else ""
     note = html.escape(cut + legend(grid, columns, rows))
-    return f"<table>\n<thead><tr>{line('th', columns)}</tr></thead>\n<tbody>\n{body}</tbody>\n</table>\n<p><small>{note}</small></p>\n"
+    head = f"<thead><tr>{line('th', columns)}</tr></thead>"
+    return f"<table>\n{head}\n<tbody>\n{body}</tbody>\n</table>\n<p><small>{note}</small></p>\n"
 
 
 def _html(grid: Grid) -> str:
