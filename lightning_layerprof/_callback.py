@@ -41,7 +41,7 @@ class LayerProfiler(_Callback):
         tensor_stats: Adds RMS, minimum, maximum, mean and non-finite counts of weights, outputs and gradients.
         dirpath: Where the profile is saved. By default, beside the first logger's files.
         summary: Whether to print a summary when training ends.
-        cuda_events: Times a GPU with CUDA events, so that CUPTI's tracing is never switched on.
+        cuda_events: Times a GPU with CUDA events, so that CUPTI's kernel tracing is never switched on.
         peak_flops: The device's peak FLOP/s, for the `utilization` column.
         compiled_layers: Lets Inductor note in its generated code which layers each kernel came from.
         max_events: A step with more events than this is dropped.

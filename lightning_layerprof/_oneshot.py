@@ -88,7 +88,12 @@ def profile(
     def fresh_arguments() -> Any:
         """The model may change its inputs in place, and each backward pass starts without gradients."""
         model.zero_grad(set_to_none=True)
-        return torch_private.map_tensors(lambda t: t.detach().clone().requires_grad_(t.requires_grad), arguments)
+        copies: dict[int, torch.Tensor] = {}  # Attention takes another path if its inputs are one tensor.
+
+        def copy(tensor: torch.Tensor) -> torch.Tensor:
+            return copies.setdefault(id(tensor), tensor.detach().clone().requires_grad_(tensor.requires_grad))
+
+        return torch_private.map_tensors(copy, arguments)
 
     def timed_run() -> int:
         prepared = fresh_arguments()

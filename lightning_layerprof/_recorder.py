@@ -128,7 +128,9 @@ class Recorder:
             (group.get_rank(), group.get_world_size()) if group.is_available() and group.is_initialized() else (0, 1)
         )
         destination = Destination(self._sampler.options.dirpath, rank=rank, world_size=world_size)
-        self._sampler.begin_run(Training(self._model, self._optimizers.copy, destination=destination))
+        self._sampler.begin_run(
+            Training(self._model, self._optimizers.copy, destination=destination), same_schedule=self._steps > 0
+        )
         self._closer = weakref.finalize(self, _finish, self._sampler, os.getpid())
 
 

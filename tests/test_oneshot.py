@@ -169,3 +169,8 @@ def test_a_long_profile_shows_progress(monkeypatch):
 def test_bad_arguments_raise_by_name(options):
     with pytest.raises((TypeError, ValueError), match=next(iter(options))):
         profile(nn.ReLU(), (1,), **options)
+
+
+def test_inputs_that_are_one_tensor_stay_one():
+    x, attention = torch.ones(1, 3, 8), nn.MultiheadAttention(8, 2, batch_first=True)
+    assert "aten::_native_multi_head_attention" in rows(profile(attention, (x, x, x), train=False), "op")

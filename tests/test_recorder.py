@@ -1,9 +1,12 @@
+import inspect
+from concurrent.futures import ThreadPoolExecutor
+
 import lightning
 import pytest
 import torch
 from torch import nn
 
-from lightning_layerprof import Recorder, load
+from lightning_layerprof import LayerProfiler, Recorder, load, profile
 
 from .support import Net, attachments, loader, rows, succeeds
 
@@ -99,3 +102,34 @@ assert "lightning" not in sys.modules
 """
     assert "Mean of 3 samples" in succeeds("-c", script).stdout
     assert load("out").steps == [3, 4, 5]
+
+
+def test_closing_keeps_the_schedule():
+    model = Net()
+    with Recorder(model, every_n_steps=10, summary=False) as recorder:
+        train(recorder, model, model.configure_optimizers(), 8)
+        recorder.close()
+        train(recorder, model, model.configure_optimizers(), 8)
+    assert recorder.profile.steps == [3, 13]
+
+
+def test_a_worker_forked_in_a_sampled_step_records_nothing():
+    clean = nn.Module.__call__
+    state = lambda _: (torch.autograd._profiler_enabled(), nn.Module.__call__ is clean)  # noqa: E731
+    workers = torch.utils.data.DataLoader(range(1), num_workers=1, collate_fn=state, multiprocessing_context="fork")
+    with Recorder(Net(), warmup_steps=0, summary=False) as recorder, recorder.step():
+        assert [tuple(batch) for batch in workers] == [(False, True)]
+    assert recorder.profile.steps == []
+
+
+def test_a_layer_on_another_thread_is_unknown():
+    model = Net()
+    with Recorder(model, warmup_steps=0, summary=False) as recorder, recorder.step(), ThreadPoolExecutor() as pool:
+        model.last(pool.submit(model.first, torch.ones(4, 8)).result())
+    assert [rows(recorder.profile)[name]["forward_macs"] for name in ("first", "last")] == [None, 128]
+
+
+def test_the_entry_points_agree_on_their_defaults():
+    callback, recorder, one_shot = (inspect.signature(entry).parameters for entry in (LayerProfiler, Recorder, profile))
+    for name, parameter in callback.items():
+        assert parameter.default == recorder[name].default == one_shot.get(name, parameter).default

@@ -103,7 +103,7 @@ def settle(cube: Cube, samples: Sequence[Sample], peak_flops: float | None) -> C
     for prefix, marks in ((_ESTIMATED, cube.estimated), (_INCOMPLETE, cube.incomplete)):
         for name in [name for name in values if name.startswith(prefix)]:
             column, flagged = name.removeprefix(prefix), values.pop(name) > 0
-            marks[column] = flagged.any(axis=0)
+            marks[column] = np.asarray(flagged.any(axis=0))
             if marks is cube.incomplete:
                 values[column] = np.where(flagged & (values[column] == 0), np.nan, values[column])
     if samples[0].facts.get("time_estimated"):

@@ -102,14 +102,15 @@ def _hidden_layers(walk: Walk) -> tuple[list[int], list[int]]:
     flags = [0] * (len(layers) + len(BRACKETS))
     shown_as = [*range(len(layers)), *range(-len(BRACKETS), 0)]
     closed, inlining = {*walk.compiled.unmapped, *walk.recording.scripted}, set(walk.compiled.mapped)
-    if not closed and not inlining:
+    elsewhere = walk.recording.on_other_threads
+    if not closed and not inlining and not elsewhere:
         return flags, shown_as
     called = {site.owner for site in walk.sites.calls}
     for index in reversed(range(1, len(layers))):
         if index in called:
             called.add(layers[index].parent)
     for index, layer in enumerate(layers):
-        if layer.parent in closed:
+        if layer.parent in closed or (index and index in elsewhere):
             closed.add(index)
             if index not in called:
                 flags[index], shown_as[index] = OPAQUE, shown_as[layer.parent]
@@ -169,6 +170,8 @@ def _notes(walk: Walk, flags: list[int]) -> tuple[str, ...]:
     notes = [_CLOCK_NOTES[walk.recording.clock]] if walk.recording.clock in _CLOCK_NOTES else []
     if OPAQUE in flags and walk.recording.scripted:
         notes.append("TorchScript runs its submodules out of sight: they are unknown, and their parent has the cost.")
+    if walk.recording.on_other_threads:
+        notes.append("Some layers ran on threads that torch does not record, so their work there is unknown.")
     if OPAQUE in flags and walk.compiled.unmapped:
         notes.append(
             "Compiled code has no map to its layers, so they are unknown and the compiled module has the cost: "

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, NamedTuple, TypeAlias
@@ -164,6 +164,7 @@ class Recording:
     earlier_makers: NodeMakers = field(default_factory=dict)
     aliases: Mapping[str, Alias] = field(default_factory=dict)
     why_unmapped: str = "a trace file holds none"  # Why compiled code may lack a map to its layers.
+    on_other_threads: Collection[int] = ()  # Layers that were called where the profiler does not record.
     scripted: Sequence[int] = ()  # Layers whose children run inside TorchScript.
     state_owners: Mapping[int, int] = field(default_factory=dict)  # By a tensor's identity or address.
     gradient_owners: Mapping[tuple[int | None, tuple[int, ...]], int] = field(default_factory=dict)

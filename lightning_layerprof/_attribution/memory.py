@@ -92,7 +92,7 @@ class Ledger:
 
     def _follow_blocks(self) -> None:
         live: dict[int, _Block] = {}
-        never = len(self._events)
+        never, is_first = len(self._events), True
         discarded = self._walk.sites.discarded
         for position, (span, cell, _) in enumerate(self._events):
             freed = made = None
@@ -110,7 +110,8 @@ class Ledger:
                     self._at_address[address].append((span.start, made))
                     self._allocated[owner] += 0 if made.hidden else nbytes
             else:
-                self._recognize(span.detail, live, never, is_first=not self._blocks)
+                self._recognize(span.detail, live, never, is_first)
+                is_first = False
             if freed is not None:
                 freed.died = position
             self._changes.append((freed, made))

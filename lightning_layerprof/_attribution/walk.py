@@ -143,11 +143,12 @@ class Walk:
             self.memory_events.append(MemoryEvent(span, cell, span.start - self._left_out))
             return
         expects_kernel = _LAUNCHES.match(span.name) is not None
+        if expects_kernel and not cell.op and cell.phase in (*records.MODEL_PHASES, OPTIMIZER):
+            cell = cell.site.cell(cell.phase, "(kernels without an operator)")
+            cell.flags |= records.NO_FORMULA | records.UNKNOWN_MACS
         self.launches[span.detail] = Launch(cell, span.start, expects_kernel)
         cell.launches += expects_kernel
         cell.syncs += _SYNCS.match(span.name) is not None
-        if expects_kernel and not cell.op and cell.phase in records.MODEL_PHASES:
-            cell.flags |= records.NO_FORMULA | records.UNKNOWN_MACS  # A kernel that no operator accounts for.
 
     def _absorb(self, span: Span, cell: Cell) -> int:
         """Gives `cell` everything inside `span`. Returns the bytes that were allocated there and not freed."""

@@ -39,7 +39,7 @@ def bytes_of(tensor: torch.Tensor) -> int:
         return 0
     local = torch_private.local_part(tensor)
     if local.is_sparse:
-        return bytes_of(local._values()) + bytes_of(local._indices())
+        return sum(map(bytes_of, torch_private.sparse_parts(local)))
     return local.numel() * local.element_size()
 
 

@@ -11,6 +11,7 @@ import torch
 from .._attribution import events
 from .._attribution.compiled import extend_marks
 from .._attribution.events import ALLOCATION, FUSED, NODE, OP, RANGE, Allocation, Clock, Kernel, Span, classify
+from .._attribution.operators import computes_out_of_sight
 from .._costs import Arguments, Role, Tensor, rule_for
 from .inventory import device_text, dtype_text
 from .marks import Meaning
@@ -48,6 +49,7 @@ class KinetoResults:
         self._saw_fused = False
         self.room = max_events
         self.transfers: list[events.Interval] = []
+        self.allocating_devices = {"cpu"}
         self.kernels: list[Kernel] = []
         self.outermost: list[Span] = []
 
@@ -96,7 +98,7 @@ class KinetoResults:
             for child in event.children:
                 self._read(child, span.thread, span.children, span.kind)
             if self._has_runtime_events:
-                span.children.sort(key=attrgetter("start"))  # torch lists an event's launches before its other children.
+                span.children.sort(key=attrgetter("start"))  # torch lists launches first.
             if self._saw_fused and span.kind != OP and any(child.kind == FUSED for child in span.children):
                 extend_marks(span)
         span.inner_events = room - self.room
@@ -141,11 +143,13 @@ class KinetoResults:
             allocation = Allocation(fields.ptr, fields.alloc_size, "cpu", 0)
         else:
             allocation = Allocation(fields.ptr, fields.alloc_size, device_text(fields.device), fields.total_allocated)
+            self.allocating_devices.add(allocation.device)
         return Span(ALLOCATION, _MEMORY, time, time, 0, allocation)
 
     def _time_with_events(self, span: Span) -> None:
         """Turns the time between each outermost operator's two CUDA events into a kernel with a launch."""
-        if span.kind != OP:
+        is_custom_kernel = span.name.startswith("triton") if span.kind == RANGE else span.kind == events.FUNCTION
+        if span.kind != OP and not (is_custom_kernel and computes_out_of_sight(span)):
             for child in span.children:
                 self._time_with_events(child)
             return
@@ -190,9 +194,9 @@ class KinetoResults:
 
 
 def _is_device_work(event: Any) -> bool:
-    """Annotations and the records of waits also lie on a GPU's streams."""
-    waits = ("Stream Sync", "Event Sync", "Context Sync", "Stream Wait Event")
-    return not event.is_user_annotation() and event.name() not in waits and not event.name().startswith("layerprof ")
+    """Annotations, allocations and the records of waits also name a GPU as their device."""
+    no_work = (_MEMORY, "[OutOfMemory]", "Stream Sync", "Event Sync", "Context Sync", "Stream Wait Event")
+    return not event.is_user_annotation() and event.name() not in no_work and not event.name().startswith("layerprof ")
 
 
 def arguments_of(span: Span, with_lists: bool) -> Arguments | None:

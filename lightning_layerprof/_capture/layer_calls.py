@@ -8,7 +8,9 @@ from __future__ import annotations
 
 import dataclasses
 import threading
+from collections import UserDict
 from collections.abc import Callable, Mapping
+from itertools import islice
 from time import perf_counter_ns
 from typing import Any
 
@@ -49,8 +51,10 @@ def tensors_in(value: object, found: list[torch.Tensor] | None = None, depth: in
 def _items(value: object) -> list[object] | tuple[object, ...]:
     if isinstance(value, tuple | list):
         return value
-    if isinstance(value, Mapping):
-        return list(value.values())
+    # Only what is stored: another mapping's lookup is the user's code, which may do anything.
+    stored = value.data if isinstance(value, UserDict) else value
+    if isinstance(stored, dict):
+        return list(islice(dict.values(stored), _MAX_ITEMS))
     if dataclasses.is_dataclass(value):
         return [getattr(value, field.name, None) for field in dataclasses.fields(value)]
     return ()
@@ -82,17 +86,18 @@ class LayerCalls:
         layer_of: Mapping[int, int],
         marks: Marks,
         stats: TensorStats | None,
-        before_call: Callable[[], None],
+        check_size: Callable[[], None],
         on_error: Callable[[Exception], None],
     ) -> None:
         self._layer_of = layer_of
         self._marks = marks
         self._stats = stats
-        self._before_call = before_call
+        self._check_size = check_size
         self._on_error = on_error
         self._stack = _Stack()
         self._attached = False
         self.devices: dict[int, str] = {}
+        self.on_other_threads: set[int] = set()
         self.ran_out_of_memory: int | None = None
 
     def attach(self, patches: Patches) -> None:
@@ -137,7 +142,10 @@ class LayerCalls:
             layer = self._layer_of.get(id(torch_private.unwrap(module) if is_wrapper else module))
             if layer is None or not self._attached or self._is_no_call(module, layer):
                 return None
-            self._before_call()
+            if not torch_private.thread_is_recorded():
+                self.on_other_threads.add(layer)
+                return None
+            self._check_size()
             if not self._attached:
                 return None
             call = Call(layer)
@@ -179,6 +187,8 @@ class LayerCalls:
                 self._stats.add(call.layer, OUTPUT, outputs)
                 self._marks.close(key)
             self._marks.close(opened.key)
+            if self._attached:
+                self._check_size()
         except Exception as error:
             self._on_error(error)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import os
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -34,10 +35,22 @@ from .torch_private import never_compiled, outside_dynamo
 COMPILED = "it compiled"
 OTHER_PROFILER = "another profiler was active"
 TOO_MANY_EVENTS = "it had too many events"
+FORKED = "it forked a process"
 FAILED = "the profiler failed"
 
-_LEAST_EVENTS_PER_CALL_OR_NODE = 4
+_LEAST_EVENTS_PER_CALL_OR_NODE = 6
 _allocator_warning = AllocatorWarning()
+_running: set[Session] = set()
+
+
+def _stop_before_fork() -> None:
+    """A child, such as a DataLoader's worker, would go on recording for as long as it lives."""
+    for session in list(_running):
+        session.abandon(FORKED)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_stop_before_fork)
 
 
 @dataclass(frozen=True)
@@ -71,6 +84,7 @@ class Session:
         self.optimizers = list(optimizers)
         self.marks = Marks()
         self._patches = Patches()
+        self._while_running = Patches()  # The profiler can outlast the other patches.
         # Dynamo guards on what it inlines, so it would recompile on seeing these. They are lifted while it runs.
         self._guarded = [Patches()]
         self._in_dynamo: set[int] = set()
@@ -146,6 +160,7 @@ class Session:
             device=device_text(self.device),
             clock=self.clock,
             has_memory=self.device.type in ("cpu", "cuda"),
+            on_other_threads=self.calls.on_other_threads,
             event_cost_ns=event_cost_ns(),
             aliases=self._inventory.aliases,
             why_unmapped=why_unmapped,
@@ -164,6 +179,8 @@ class Session:
                 self.abandon(TOO_MANY_EVENTS)
                 return None
             room = results.room
+            # Our warm-up allocates, so an allocator that shows nothing is one that does not report.
+            recording.has_memory &= recording.device in results.allocating_devices
             ours = self.marks.meanings[key].detail
             window = next((span for span in results.outermost if span.detail is ours), None)
             if window is None:
@@ -212,6 +229,10 @@ class Session:
         with kineto_silenced():
             started.__enter__()
         self._profiler = started
+        _running.add(self)
+        self._while_running.add(lambda: partial(_running.discard, self))
+        for name in torch_private.PROFILER_ENTRY_POINTS:
+            self._before(self._while_running, profiler.profile, name, self._stand_down)
         warming_up = self.marks.open(OWN)
         _allocator_warning.use_up()
         if on_gpu:
@@ -223,6 +244,7 @@ class Session:
     def _stop_profiler(self) -> Any:
         stopping, self._profiler = self._profiler, None
         try:
+            self._while_running.undo()
             while self._foreign_ranges:
                 torch_private.end_record_function(self._foreign_ranges.popitem()[1])
             self.marks.close_all()
@@ -240,11 +262,9 @@ class Session:
         self.calls.attach(guarded)
         after_update = outside_dynamo(self._after_update)
         guarded.add(lambda: register_optimizer_step_post_hook(after_update).remove)
-        for name in torch_private.PROFILER_ENTRY_POINTS:
-            self._before(profiler.profile, name, self._stand_down)
         # If we stop early, ranges that others have open must end first: see Marks.close_all.
-        self._before(profiler.record_function, "__enter__", lambda range_: self._track(range_, is_open=True))
-        self._before(profiler.record_function, "__exit__", lambda range_: self._track(range_, is_open=False))
+        self._before(guarded, profiler.record_function, "__enter__", lambda range_: self._track(range_, is_open=True))
+        self._before(guarded, profiler.record_function, "__exit__", lambda range_: self._track(range_, is_open=False))
         inductor.listen_to_kernels(self._patches, self.marks, self.calls.unseen_calls)
         self._patches.add(self._watch_garbage_collection)
         torch_private.watch_dynamo(self._patches, partial(self._safely, self._on_dynamo))
@@ -265,7 +285,7 @@ class Session:
         gc.callbacks.append(callback)
         return partial(gc.callbacks.remove, callback)
 
-    def _before(self, kind: type, method: str, action: Callable[[Any], None]) -> None:
+    def _before(self, patches: Patches, kind: type, method: str, action: Callable[[Any], None]) -> None:
         original, act = getattr(kind, method), outside_dynamo(partial(self._safely, action))
 
         @never_compiled
@@ -273,11 +293,11 @@ class Session:
             act(instance)
             return original(instance, *args, **kwargs)
 
-        self._guarded[0].replace(kind, method, patched)
+        patches.replace(kind, method, patched)
 
     def _safely(self, action: Callable[[Any], None], argument: Any) -> None:
         try:
-            if self.recording:
+            if self._profiler is not None:
                 action(argument)
         except Exception as error:
             self._fail(error)

@@ -34,6 +34,7 @@ OptimizedModule: Any = _dynamo.eval_frame.OptimizedModule
 PROFILER_ENTRY_POINTS = ("_prepare_trace", "_start_trace")
 
 next_sequence_number: Callable[[], int] = _C._autograd._get_sequence_nr
+thread_is_recorded: Callable[[], bool] = _C._autograd._profiler_enabled
 _set_eval_frame = _C._dynamo.eval_frame.set_eval_frame
 
 _WRAPPER_CHILDREN = ("_orig_mod", "_forward_module", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
@@ -145,6 +146,15 @@ def is_jit_tracing() -> bool:
     return _C._get_tracing_state() is not None
 
 
+def sparse_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    return tensor._values(), tensor._indices()
+
+
+def add_summary(writer: Any, summary: Any, step: int) -> None:
+    """Writes a whole `Summary` through a `SummaryWriter`, as one event."""
+    writer._get_file_writer().add_summary(summary, step)
+
+
 def in_backward() -> bool:
     return bool(_C._current_graph_task_id() != -1)
 
@@ -163,7 +173,7 @@ def end_record_function(range_: Any) -> None:
 
 
 def another_profiler_is_active() -> bool:
-    if _C._autograd._profiler_enabled() or profiler._is_profiler_enabled:
+    if thread_is_recorded() or profiler._is_profiler_enabled:
         return True
     # One that is warming up is not enabled yet. Looking for it is slow, so first see whether any was ever made.
     if "ProfilerStep" not in profiler.KinetoStepTracker._step_dict:

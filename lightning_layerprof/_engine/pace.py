@@ -50,7 +50,7 @@ class Pace:
             wait_for_device()
             queued = (self._clock() - began) // len(self._recent)
             self._recent = deque((duration + queued for duration in self._recent), _NEIGHBOURS)
-            self._before, self._after = statistics.mean(self._recent), []
+            self._before, self._after = max(self._recent), []  # They are few, so take the slowest.
         self._sampled = True
 
     @property

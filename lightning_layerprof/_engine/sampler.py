@@ -90,9 +90,10 @@ class Sampler:
         self._seen_optimizers: list[weakref.ref[Optimizer]] = []
 
     @guarded
-    def begin_run(self, training: Training) -> None:
+    def begin_run(self, training: Training, same_schedule: bool = False) -> None:
         self._training, self._pace = training, Pace()
-        self._first_step = self.step = self.blocked_by = None
+        self._first_step = self._first_step if same_schedule else None
+        self.step = self.blocked_by = None
         self._failures = 0
         self._watch.keep_watching()
         self._publisher = Publisher(self.collection, training.destination, self.faults)
@@ -149,7 +150,7 @@ class Sampler:
             self._finish_sample(self.session, step, unprofiled_ns or self._pace.typical_ns)
             self._pace.restart()
         elif (slowdown := self._pace.step_ended()) is not None and self._traced_kernels:
-            message = f"Steps take {slowdown - 1:.0%} longer since the first sample. cuda_events=True may avoid that."
+            message = f"Steps take {slowdown - 1:.0%} longer than any before the first sample. Try cuda_events=True."
             self.collection.note(message)
             self.faults.warn_once("slower", message)
         if self._publisher is not None and time.monotonic() >= self._publisher.due_at:
@@ -186,10 +187,17 @@ class Sampler:
             publisher.show_summary(max(0, self._next_step - first), self.options.next_due(first, first))
 
     def recover(self, error: Exception) -> None:
-        self._failures += 1
+        self._count_failure()
         with contextlib.suppress(Exception):
             self._drop_session()
         self.faults.survive("profiler", "take a sample", error)
+
+    def _count_failure(self) -> None:
+        self._failures += 1
+        if self._failures == _GIVE_UP_AFTER:
+            self.collection.note(
+                f"Sampling stopped near step {self._next_step}, after {_GIVE_UP_AFTER} failures in a row."
+            )
 
     def _on_compile(self) -> None:
         """Everything comes off before Dynamo looks, so that it traces what it would without us."""
@@ -252,7 +260,7 @@ class Sampler:
         if reason == capture.OTHER_PROFILER:
             self.faults.warn_once(reason, "Another profiler is active, so no samples are taken while it runs.")
         elif reason == capture.TOO_MANY_EVENTS:
-            self._failures += 1
+            self._count_failure()
             self.faults.warn_once(
                 reason, f"Step {step} was dropped: it has over max_events={self.options.max_events:,} events."
             )

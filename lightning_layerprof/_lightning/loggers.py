@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from .._capture.torch_private import add_summary
 from .._data.files import join
 from .._engine.publisher import Destination
 
@@ -38,7 +39,7 @@ def destination_of(trainer: Any, dirpath: str | None) -> Destination:
 
 
 def _add_summary(board: Any, summary: Any, step: int) -> None:
-    board.experiment._get_file_writer().add_summary(summary, step)
+    add_summary(board.experiment, summary, step)
 
 
 def _folder_of(logger: Any, trainer: Any) -> str:

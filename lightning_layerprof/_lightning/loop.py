@@ -8,7 +8,7 @@ from typing import Any
 from .._attribution.events import OWN, PHASE, Phase
 from .._attribution.lightning_actions import FETCH, phase_of_action
 from .._capture.patches import Patches
-from .._capture.torch_private import never_compiled, outside_dynamo
+from .._capture.torch_private import outside_dynamo
 from .._engine.sampler import Sampler
 
 
@@ -19,6 +19,27 @@ def _logger_step(trainer: Any) -> int:
 
 def _is_accumulating(trainer: Any) -> bool:
     return bool(trainer.fit_loop.epoch_loop._should_accumulate())
+
+
+class _Announcement:
+    """Stands in for a method of the Trainer's profiler."""
+
+    def __init__(self, original: Callable[[str], None], react: Callable[[str], None], sampler: Sampler) -> None:
+        self._original = original
+        self._react = react
+        self._sampler = sampler
+
+    @outside_dynamo
+    def __call__(self, action_name: str) -> None:
+        self._original(action_name)
+        try:
+            self._react(action_name)
+        except Exception as error:
+            self._sampler.recover(error)
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        # Spawning a DataLoader's workers can pickle the whole Trainer. They get the plain method.
+        return self._original.__reduce__()
 
 
 class Loop:
@@ -95,7 +116,7 @@ class Loop:
             self._listening = Patches()
             profiler = self._trainer.profiler
             for name, react in (("start", self._action_starts), ("stop", self._action_stops)):
-                self._listening.replace(profiler, name, self._announcing(getattr(profiler, name), react))
+                self._listening.replace(profiler, name, _Announcement(getattr(profiler, name), react, self._sampler))
         return self._listening
 
     def _stop_listening(self) -> None:
@@ -103,21 +124,6 @@ class Loop:
             self._listening.undo()
             self._listening = None
             self._open_actions.clear()
-
-    def _announcing(self, original: Callable[[str], None], react: Callable[[str], None]) -> Callable[[str], None]:
-        @outside_dynamo
-        def react_safely(action_name: str) -> None:
-            try:
-                react(action_name)
-            except Exception as error:
-                self._sampler.recover(error)
-
-        @never_compiled
-        def announce(action_name: str) -> None:
-            original(action_name)
-            react_safely(action_name)
-
-        return announce
 
     def _action_starts(self, action: str) -> None:
         if action.endswith(FETCH) and not self._in_batch:

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from .._analysis.grid import Grid
 from .._data import units
 
-_OF_LAYERS = ("forward_ms", "backward_ms", "total_ms", "activation_bytes", "total_flops")
+_OF_LAYERS = ("forward_ms", "backward_ms", "activation_bytes", "total_flops")
 _MAIN_COLUMNS = {
     "layer": _OF_LAYERS,
     "group": _OF_LAYERS,
-    "type": ("count", *_OF_LAYERS),
+    "type": _OF_LAYERS,
     "op": ("calls", "forward_ms", "backward_ms", "total_ms", "total_flops"),
     "call": ("call", "device", "forward_ms", "backward_ms", "forward_macs"),
     "parameter": ("shape", "dtype", "params", "params_share", "param_bytes"),

@@ -2,8 +2,12 @@ import pytest
 import torch
 from torch import nn
 
-from lightning_layerprof import Recorder, profile
+from lightning_layerprof import Profile, Recorder, profile
 from lightning_layerprof._analysis.overview import memory_peak
+from lightning_layerprof._attribution import events
+from lightning_layerprof._attribution.assemble import attribute
+from lightning_layerprof._attribution.events import Span
+from lightning_layerprof._data.records import PARAMETERS, Layer, Model, ProfileData
 
 from ..support import named, own, record, rows
 
@@ -68,3 +72,21 @@ def test_the_process_is_measured_too():
     result = profile(mlp(), (32, 1024))
     assert result.total("rss_bytes") > 2 * WEIGHTS
     assert result.total("cpu_percent") > 0
+
+
+def test_on_a_gpu_the_known_state_has_its_owners_and_the_rest_is_untracked():
+    def allocation(time, address, nbytes, total):
+        return Span(events.ALLOCATION, "", time, time, 1, events.Allocation(address, nbytes, "cuda:0", total))
+
+    warm_up, window = Span(events.OWN, "", 0, 5, 1), Span(events.RANGE, "", 10, 20, 1)
+    warm_up.children = [allocation(1, 7, 512, 5512), allocation(2, 7, -512, 5000)]
+    weights = Span(events.OWN, "", 11, 11, 1, [events.Held(1, 4096, PARAMETERS, 0)])
+    window.children = [weights, allocation(15, 2, 1024, 6024)]
+    model = Model((Layer("", "Linear", -1),), ())
+    recording = events.Recording(model, [window], None, None, "cuda:0", events.Clock.KERNELS, other_threads=[warm_up])
+    found = own(Profile(ProfileData(samples=(attribute(recording, 0, 0).sample,))))
+    assert [found[name]["held_at_peak_bytes"] for name in ("", "(outside layers)", "(unattributed)")] == [
+        4096,
+        1024,
+        904,
+    ]

@@ -7,7 +7,7 @@ from torch import nn
 from torch._dynamo.utils import counters
 from torch.torch_version import TorchVersion
 
-from lightning_layerprof import LayerProfiler, profile
+from lightning_layerprof import LayerProfiler, Recorder, profile
 from lightning_layerprof._capture.inductor import split_source
 
 from ..support import Net, every_step, loader, named, own, record, rows, succeeds, trainer_with
@@ -90,13 +90,13 @@ def test_the_graphs_weights_and_warnings_are_the_same(way, warmup_steps):
             warnings.simplefilter("always")
             trainer_with(*callbacks).fit(model, batches())
         weights = [parameter.tolist() for parameter in model.parameters()]
-        return (graphs, dict(counters["frames"]), sum(counters["graph_break"].values()), weights), {
-            str(w.message) for w in caught
-        }
+        outcome = (graphs, sum(counters["graph_break"].values()), weights)
+        return outcome, counters["frames"]["total"], {str(warning.message) for warning in caught}
 
     callback = every_step(warmup_steps=warmup_steps)
-    (plain, plain_warnings), (profiled, new_warnings) = run(lightning.Callback()), run(callback)
+    (plain, plain_frames, plain_warnings), (profiled, frames, new_warnings) = run(lightning.Callback()), run(callback)
     assert profiled == plain
+    assert frames <= plain_frames  # Dynamo may remember to skip some from the first run.
     assert new_warnings <= plain_warnings
     assert 0 not in callback.profile.steps
     assert (3 in callback.profile.steps) == (way == "dynamic")  # The batch's size changes there.
@@ -252,3 +252,14 @@ def test_a_compiled_loss_hides_no_layer_that_ran():
 )
 def test_dynamos_spellings_of_a_path(source, variable, path):
     assert split_source(source) == (variable, path)
+
+
+def test_a_profiler_started_after_a_compilation_keeps_its_trace():
+    model = torch.compile(nn.Linear(2, 2), backend="eager")
+    with Recorder(model, warmup_steps=0, summary=False) as recorder, recorder.step():
+        model(torch.ones(2))
+        other = torch.profiler.profile()
+        other.start()
+    torch.ones(1).neg()
+    other.stop()
+    assert "aten::neg" in {event.name for event in other.events()}

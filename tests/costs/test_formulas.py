@@ -170,8 +170,10 @@ def test_views_move_no_bytes_and_in_place_operators_write_their_operand():
 
 
 def custom_operator(name):
-    @torch.library.custom_op(f"layerprof_test::{name}", mutates_args=())
-    def operator(x: torch.Tensor, sizes: list[int], scale: int) -> torch.Tensor:
+    @torch.library.custom_op(
+        f"layerprof_test::{name}", mutates_args=(), schema="(Tensor x, int[] sizes, int scale) -> Tensor"
+    )
+    def operator(x, sizes, scale):
         return torch.from_numpy(x.numpy() * scale)
 
     return named(custom=Apply(lambda x: operator(x, [2, 5], 3)), linear=nn.Linear(4, 2, bias=False))

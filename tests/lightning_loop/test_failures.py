@@ -122,6 +122,7 @@ from tests.support import *
 from tests.lightning_loop.test_failures import FailsAtStep
 from lightning_layerprof._engine import saver
 saver.BACKSTOP_S = 0.5
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inherits it as ignored.
 number = int(sys.argv[1])
 def send(x):
     time.sleep(2 * (number == signal.SIGKILL))

@@ -5,6 +5,7 @@ import io
 import pickle
 import random
 import weakref
+from collections import UserDict
 from pathlib import Path
 
 import lightning
@@ -164,3 +165,35 @@ trainer_with(LayerProfiler(2, warmup_steps=1, summary=False)).fit(model, loader(
     done = succeeds("-c", script)
     assert done.stdout == ""
     assert [line.split(": ")[-1] for line in done.stderr.splitlines()] == ["mine", "mine too"]
+
+
+def test_a_trainer_can_be_pickled_for_spawned_workers_at_any_time():
+    copies = []
+
+    class Batches(list):
+        def __iter__(self):
+            copies.append(pickle.loads(pickle.dumps(trainer.profiler)))
+            return super().__iter__()
+
+    trainer = trainer_with(every_step(), max_epochs=2)
+    trainer.fit(
+        Net(),
+        torch.utils.data.DataLoader(range(2), batch_sampler=Batches([[0], [1]]), collate_fn=lambda _: torch.ones(4, 8)),
+    )
+    assert len(copies) >= 2
+    assert all(duplicate.start.__self__ is duplicate for duplicate in copies)
+
+
+def test_an_input_is_never_looked_up():
+    class Lazy(UserDict):
+        def __getitem__(self, key):
+            raise AssertionError("the profiler ran the user's code")
+
+    class Ignoring(Net):
+        def forward(self, x, extra=None):
+            return super().forward(x)
+
+        def training_step(self, batch, batch_idx):
+            return self(batch, Lazy(mask=torch.ones(3))).sum()
+
+    assert fit(Ignoring(), loader(1)).table().rows[0]["input_shapes"] == [(4, 8), (3,)]

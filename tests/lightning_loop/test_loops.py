@@ -242,13 +242,15 @@ def test_a_training_step_that_skips_the_root_call():
 
 
 @pytest.mark.filterwarnings("ignore:You're resuming")
-@pytest.mark.parametrize(("saving", "steps"), [({}, [1, 3, 5, 7]), ({"every_n_train_steps": 4}, [1, 3, 5, 7])])
-def test_resuming_keeps_the_samples_and_warms_up_again(saving, steps):
+@pytest.mark.parametrize("saving", [{}, {"every_n_train_steps": 4}])
+def test_resuming_keeps_the_samples_and_warms_up_again(saving):
+    if saving and lightning.__version__.startswith("2.4."):
+        pytest.skip("Lightning 2.4 repeats the logger's step after such a checkpoint")
     first, second = (LayerProfiler(2, warmup_steps=1, summary=False) for _ in range(2))
     checkpoints = ModelCheckpoint("checkpoints", **saving)
     trainer_with(first, checkpoints, enable_checkpointing=True).fit(Net(), loader(4))
     trainer_with(second, max_epochs=2).fit(Net(), loader(4), ckpt_path=checkpoints.best_model_path)
-    assert second.profile.steps == steps
+    assert second.profile.steps == [1, 3, 5, 7]
     assert second.profile.table(step=3).rows == first.profile.table(step=3).rows
 
 

@@ -20,6 +20,8 @@ def train(case, profiled=True):
 
 @pytest.mark.parametrize("case", ["ddp", "spawn", "fsdp2"])
 def test_two_ranks_give_one_profile_and_name_the_straggler(case):
+    if case == "fsdp2" and not hasattr(torch.cpu.Stream, "record_event"):
+        pytest.skip("this torch cannot run FSDP2 on a CPU")
     printed = train(case).stdout
     result = load("returned.json")
     assert printed.count("Layer profile") == 1
