@@ -30,7 +30,7 @@ FUSED = 9  # FusedKernel
 OWN = 10  # The profiler's own work, which is left out: a list of Held, or None.
 FUNCTION = 11  # The forward pass of a custom autograd function.
 TRANSFER = 12  # A collective in flight on a worker thread.
-RELEASE = 13  # The address of a block that was allocated before recording began, and is freed now.
+RELEASE = 13  # Release
 
 NODE_PREFIX = "autograd::engine::evaluate_function: "
 
@@ -64,7 +64,7 @@ class Call:
     output_addresses: Sequence[int] = ()
     interval: Interval = (0, 0)
     hook_ns: int = 0  # Our own time inside the span.
-    hook_before_ns: int = 0
+    hook_around_ns: int = 0  # And just before and after it.
 
 
 class Phase(NamedTuple):
@@ -77,6 +77,14 @@ class Allocation(NamedTuple):
     nbytes: int  # Negative for a free.
     device: str
     total: int  # The allocator's own count afterwards. Not to be trusted on a CPU.
+
+
+@dataclass(slots=True)
+class Release:
+    """A block that was allocated before recording began is freed."""
+
+    address: int
+    hook_ns: int = 0
 
 
 class Operand(NamedTuple):

@@ -98,8 +98,8 @@ class Ledger:
             freed = made = None
             if span.kind == RELEASE:
                 # The address may have been reused before we were told.
-                if span.detail in live and live[span.detail].born < 0:
-                    freed = live.pop(span.detail)
+                if span.detail.address in live and live[span.detail.address].born < 0:
+                    freed = live.pop(span.detail.address)
             elif span.kind == ALLOCATION:
                 address, nbytes, _, _ = span.detail
                 freed = live.pop(address, None)

@@ -15,7 +15,7 @@ def remove_overhead(sites: Iterable[Site], event_cost_ns: int) -> None:
             # An operator's own event is recorded before it starts, and those of its children while it runs.
             between = site.cells.get((cell.phase, ""))
             if between is not None and cell is not between:
-                between.overhead_ns += cell.calls * event_cost_ns
-            cell.overhead_ns += cell.events * event_cost_ns
+                between.events += cell.calls
         for cell in site.cells.values():
-            cell.host_ns -= min(cell.overhead_ns, int(_MOST_REMOVED * cell.host_ns))
+            ns = max(cell.host_ns - cell.hook_ns, 0)
+            cell.host_ns = ns - min(cell.events * event_cost_ns, int(_MOST_REMOVED * ns))

@@ -15,7 +15,7 @@ MEASURES = ("calls", "ns", "host_ns", "device_ns", "macs", "flops", "fp32_macs",
 class Cell:
     """The costs of one operator, in one phase, at one site."""
 
-    __slots__ = (*MEASURES, "events", "flags", "op", "overhead_ns", "phase", "shares", "site")
+    __slots__ = (*MEASURES, "events", "flags", "op", "hook_ns", "phase", "shares", "site")
 
     def __init__(self, site: Site, phase: int, op: str) -> None:
         self.site = site
@@ -23,7 +23,7 @@ class Cell:
         self.op = op
         self.calls = self.ns = self.host_ns = self.device_ns = self.syncs = self.launches = 0
         self.macs = self.flops = self.fp32_macs = self.read = self.written = self.flags = 0
-        self.events = self.overhead_ns = 0  # The profiler's own part of `host_ns`.
+        self.events = self.hook_ns = 0  # The profiler's own part of `host_ns`.
         self.shares: Sequence[tuple[Cell, int]] = ()  # The cells that divide its time, with their weights.
 
 

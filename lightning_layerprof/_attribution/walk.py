@@ -140,6 +140,7 @@ class Walk:
 
     def _instant(self, span: Span, cell: Cell) -> None:
         if span.kind != LAUNCH:
+            cell.hook_ns += span.detail.hook_ns if span.kind == RELEASE else 0
             self.memory_events.append(MemoryEvent(span, cell, span.start - self._left_out))
             return
         expects_kernel = _LAUNCHES.match(span.name) is not None
@@ -206,10 +207,8 @@ class Walk:
         self._children(span, inner, inner_phase)
         if call.sequences:
             self.sites.mark(span.thread, call.sequences[1], site)
-        inner.cell(inner_phase).overhead_ns += call.hook_ns
-        around = site.cell(self._ambient if phase == AMBIENT else phase)
-        around.overhead_ns += call.hook_before_ns
-        around.events += 1
+        inner.cell(inner_phase).hook_ns += call.hook_ns
+        site.cell(self._ambient if phase == AMBIENT else phase).hook_ns += call.hook_around_ns
 
     def _node(self, span: Span, site: Site, phase: int) -> None:
         if not self._in_backward:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import statistics
 from functools import cache
 from time import perf_counter_ns
 from typing import Any
@@ -12,28 +13,32 @@ from torch.autograd import profiler
 from .quiet import kineto_silenced
 from .torch_private import unobserved
 
-_TRIES = 6
-_REPEATS = 20
+_TRIES = 60
+_REPEATS = 3
+_CACHE_ELEMENTS = 2**18
 
 
-def _fastest(operand: torch.Tensor) -> int:
+def _typical_ns(operand: torch.Tensor, filler: torch.Tensor) -> float:
     """A mix like an optimizer's: nested operators, scalar arguments and allocations."""
     times = []
     for _ in range(_TRIES):
+        filler.zero_()  # Real operators, too, push the profiler's code and data out of the nearest caches.
         began = perf_counter_ns()
         for _ in range(_REPEATS):
-            operand.mul_(1.0).add(operand).t()
+            operand.mul_(1.0).sqrt().add_(operand)
         times.append(perf_counter_ns() - began)
-    return min(times)
+    return statistics.median(times)
 
 
 @cache
 def event_cost_ns() -> int:
-    """With warm caches, so it is the least that an event costs. No other profiler may be running."""
+    """No other profiler may be running."""
     with unobserved():
-        operand = torch.ones(4, 4, dtype=torch.float32, device="cpu")
-        plain = _fastest(operand)
+        operand, filler = (torch.ones(size, dtype=torch.float32, device="cpu") for size in (16, _CACHE_ELEMENTS))
+        plain = _typical_ns(operand, filler)
         recording: Any = profiler.profile(use_kineto=True, record_shapes=True, profile_memory=True)
         with kineto_silenced(), recording:
-            recorded = _fastest(operand)
-    return max(0, recorded - plain) * _TRIES // max(1, len(recording.kineto_results.events()))
+            recorded = _typical_ns(operand, filler)
+        plain = min(plain, _typical_ns(operand, filler))
+    events = sum(event.name() not in ("aten::zero_", "aten::fill_") for event in recording.kineto_results.events())
+    return round(max(0, recorded - plain) * _TRIES / max(1, events))

@@ -149,9 +149,9 @@ class LayerCalls:
             if not self._attached:
                 return None
             call = Call(layer)
-            call.hook_before_ns = perf_counter_ns() - arrived
             key = self._marks.open(LAYER, call)
             began = perf_counter_ns()
+            call.hook_around_ns = began - arrived
             inputs = tensors_in(kwargs, tensors_in(args)) if kwargs else tensors_in(args)
             call.inputs = tuple([tuple(tensor.shape) for tensor in inputs])
             if inputs:
@@ -186,9 +186,11 @@ class LayerCalls:
                 key = self._marks.open(OWN)
                 self._stats.add(call.layer, OUTPUT, outputs)
                 self._marks.close(key)
+            closing = perf_counter_ns()
             self._marks.close(opened.key)
             if self._attached:
                 self._check_size()
+            call.hook_around_ns += perf_counter_ns() - closing
         except Exception as error:
             self._on_error(error)
 

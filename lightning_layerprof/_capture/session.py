@@ -331,7 +331,9 @@ class Session:
 
     def _on_release(self, address: int, _reference: object) -> None:
         if self.recording:
-            self.marks.point(events.RELEASE, address)
+            began, release = time.perf_counter_ns(), events.Release(address)
+            self.marks.point(events.RELEASE, release)
+            release.hook_ns = time.perf_counter_ns() - began
 
     def _after_update(self, optimizer: Optimizer, *_: object) -> None:
         self._safely(self._note_update, optimizer)
