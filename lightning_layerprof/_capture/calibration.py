@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import statistics
-from functools import cache
+from functools import cache, partial
 from time import perf_counter_ns
 from typing import Any
 
@@ -14,19 +14,21 @@ from .quiet import kineto_silenced
 from .torch_private import unobserved
 
 _TRIES = 60
-_REPEATS = 3
 _CACHE_ELEMENTS = 2**18
 
 
 def _typical_ns(operand: torch.Tensor, filler: torch.Tensor) -> float:
     """A mix like an optimizer's: nested operators, scalar arguments and allocations."""
+    operators = (partial(operand.mul_, 1.0), operand.sqrt, partial(operand.add_, operand))
     times = []
     for _ in range(_TRIES):
-        filler.zero_()  # Real operators, too, push the profiler's code and data out of the nearest caches.
-        began = perf_counter_ns()
-        for _ in range(_REPEATS):
-            operand.mul_(1.0).sqrt().add_(operand)
-        times.append(perf_counter_ns() - began)
+        spent = 0
+        for operator in operators:
+            filler.zero_()  # Real operators, too, push the profiler's code and data out of the nearest caches.
+            began = perf_counter_ns()
+            operator()
+            spent += perf_counter_ns() - began
+        times.append(spent)
     return statistics.median(times)
 
 

@@ -25,7 +25,7 @@ from .terminal_table import Column, aligned
 
 _LAYERS = 8
 _FINDINGS = 3
-_LARGE_PART = 0.3  # Of a layer's time: a phase that takes as much gets a column.
+_LARGE_PART = 0.15  # Of the listed layers' time: a phase that takes as much gets a column.
 
 
 def lines(texts: Sequence[str]) -> Text:
@@ -129,7 +129,7 @@ class Summary:
         names = [label(row["name"]) + (f" x{row['count']}" if row.get("count", 1) > 1 else "") for row in rows]
         figures = {"forward_ms": "forward", "backward_ms": "backward"}
         for phase, heading in (("recompute", "recomp."), ("optimizer", "optim.")):
-            if any(row[f"{phase}_ms"] and row[f"{phase}_ms"] > _LARGE_PART * row["total_ms"] for row in rows):
+            if sum(row[f"{phase}_ms"] or 0 for row in rows) > _LARGE_PART * sum(row["total_ms"] or 0 for row in rows):
                 figures[f"{phase}_ms"] = heading
         figures[share] = "share"
         if by != "op":
