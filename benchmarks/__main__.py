@@ -26,6 +26,7 @@ PARTS = {
     "compiled": coverage.compiled,
     "gate": gate.gate,
     "plan": plan.accuracy,
+    "architectures": plan.breadth,
     "planning": plan.speed,
 }
 

@@ -13,10 +13,10 @@ import torch
 from torch import nn
 
 from lightning_layerprof import LayerProfiler, Profile, Recorder
+from lightning_layerprof._capture.heap import without_garbage_collection
 from lightning_layerprof._costs import rule_for
 from lightning_layerprof._data.records import integers
 from lightning_layerprof._ranks.exchange import Exchange
-from lightning_layerprof._sampling.samples import without_garbage_collection
 from lightning_layerprof._storage import saver
 from lightning_layerprof._torch.profiler import TorchProfiler
 
@@ -38,7 +38,7 @@ class BareRecording(lightning.Callback):
 
     def on_train_batch_start(self, trainer, module, batch, index):
         is_due = index >= WARM_UP and (index - WARM_UP) % ROUND == self.turn
-        self.recording = TorchProfiler(None, False, print) if is_due else None
+        self.recording = TorchProfiler(None, False, True, print) if is_due else None
 
     def on_train_batch_end(self, *_):
         if self.recording is not None:
@@ -141,7 +141,7 @@ def _growth_mib(build, device, ours):
             step()
         assert recorder.profile.steps == [0]
     else:
-        recording = TorchProfiler(None, False, print)
+        recording = TorchProfiler(None, False, True, print)
         step()
         recording.stop()
         del recording
@@ -170,7 +170,7 @@ def ranks(device, rounds):
         store = torch.distributed.TCPStore("127.0.0.1", 0, is_master=True)
         exchanges = [Exchange(store, "run", rank, world_size) for rank in range(world_size)]
         recorder = Recorder(workload.model, optimizer=optimizer, every_n_steps=1, warmup_steps=0, summary=False)
-        collection, seconds = recorder._sampler.collection, []
+        collection, seconds = recorder._engine.collection, []
         for _ in range(min(rounds, 5)):
             began = time.perf_counter()
             with recorder.step():

@@ -1,6 +1,5 @@
 """Plans from one batch size, against runs that are really made at the others."""
 
-import statistics
 import tempfile
 from collections.abc import Callable
 from typing import NamedTuple
@@ -11,6 +10,7 @@ from torch.nn import functional
 
 from lightning_layerprof import Recorder
 
+from .architectures import ARCHITECTURES
 from .measure import print_table, timed
 from .workloads import tiny_layers
 
@@ -111,8 +111,8 @@ CASES = {
 }
 
 
-def run(case, size, device, plan=None, timed_steps=3):
-    """The profile of a real run, and the median of its unsampled steps in ms."""
+def run(case, size, device, plan=None):
+    """The profile of a real run."""
     torch.manual_seed(0)
     model = case.build().to(device).train()
     if plan is not None:
@@ -128,49 +128,76 @@ def run(case, size, device, plan=None, timed_steps=3):
             loss.backward()
         optimizer.step()
 
-    with Recorder(model, optimizer=optimizer, every_n_steps=1, warmup_steps=2, summary=False) as recorder:
-        for _ in range(5 if plan is None and size == SAMPLED else 3):
+    with Recorder(model, optimizer=optimizer, every_n_steps=1, warmup_steps=1, summary=False) as recorder:
+        for _ in range(2):
             with recorder.step():
                 step()
-    return recorder.profile, 1000 * statistics.median(timed(step, device) for _ in range(timed_steps))
+    return recorder.profile
 
 
 def compare(case, device):
-    profile, _ = run(case, SAMPLED, device)
+    profile = run(case, SAMPLED, device)
     plain = [profile.plan(batch_size=size) for size in OTHERS]
     checkpointed = [profile.plan(batch_size=size, checkpoint=[case.blocks]) for size in (SAMPLED, OTHERS[-1])]
     # Halfway between the two, so that the search has to choose.
     searched = profile.plan(
         batch_size=OTHERS[-1], memory=(budget := (plain[-1].peak_bytes + checkpointed[-1].peak_bytes) / 2)
     )
-    peaks, times = [], []
+    peaks = []
     for plan in (*plain, *checkpointed, searched):
-        real, step_ms = run(case, plan.batch_size, device, plan)
-        peaks.append(plan.peak_bytes / (peak := real.total("peak_bytes", stat="max")) - 1)
-        times.append(plan.step_ms / step_ms - 1)
+        peak = run(case, plan.batch_size, device, plan).total("peak_bytes")
+        peaks.append(plan.peak_bytes / peak - 1)
     verdict = "no fit" if not searched.fits else "fits" if peak <= budget else "FALSE FIT"
-    return (
-        *(f"{error:+.1%}" for error in peaks),
-        verdict,
-        f"{statistics.median(map(abs, times)):.0%}",
-        f"{max(times, key=abs):+.0%}",
-    )
+    return *(f"{error:+.1%}" for error in peaks), verdict
 
 
 def accuracy(device, _rounds):
     with tempfile.TemporaryDirectory() as folder:
         torch.distributed.init_process_group("gloo", f"file://{folder}/store", rank=0, world_size=1)
-        title = f"Predicted against real peak, planned from a batch of {SAMPLED}, and the error of the step time"
+        title = f"Predicted against real peak, planned from a batch of {SAMPLED}"
         sizes = (*OTHERS, f"{SAMPLED}, blocks checkpointed", f"{OTHERS[-1]}, blocks", f"{OTHERS[-1]}, to a budget")
         rows = ((name, *compare(case, device)) for name, case in CASES.items())
-        print_table(title, ["Model", *sizes, "Budget", "Time, median", "Time, worst"], rows)
+        print_table(title, ["Model", *sizes, "Budget"], rows)
         torch.distributed.destroy_process_group()
+
+
+def on_ready_made_batches(architecture, size, device):
+    """The profile of a real run, whose batch is on the device before each step begins."""
+    torch.manual_seed(0)
+    model = architecture.build().to(device)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5)
+    with Recorder(model, optimizer=optimizer, every_n_steps=1, warmup_steps=1, summary=False) as recorder:
+        for _ in range(2):
+            batch = {name: tensor.to(device) for name, tensor in architecture.batch(size).items()}
+            with recorder.step():
+                optimizer.zero_grad()
+                architecture.loss(model, batch).backward()
+                optimizer.step()
+    return recorder.profile
+
+
+def largest_batch(architecture, device):
+    """Asks what fits in a budget that makes room for about 32, and then runs that batch."""
+    profile = on_ready_made_batches(architecture, SAMPLED, device)
+    try:
+        budget = 1.02 * profile.plan(batch_size=OTHERS[-1]).peak_bytes
+        plan = profile.plan(memory=budget)
+    except ValueError as refusal:
+        return "", "", f"refused: {refusal}"
+    peak = on_ready_made_batches(architecture, plan.batch_size, device).total("peak_bytes")
+    return plan.batch_size, f"{plan.peak_bytes / peak - 1:+.1%}", "fits" if peak <= budget else "FALSE FIT"
+
+
+def breadth(device, _rounds):
+    rows = ((name, *largest_batch(architecture, device)) for name, architecture in ARCHITECTURES.items())
+    title = f"The largest batch in a budget, planned from a batch of {SAMPLED}"
+    print_table(title, ["Architecture", "Batch", "Predicted against real peak", "Verdict"], rows)
 
 
 def speed(device, _rounds):
     model = nn.Sequential(*(tiny_layers(device, 10).model for _ in range(91)))
     case = Case(lambda: model, lambda model, size, device: model(torch.randn(size, 32, device=device)).sum(), "*")
-    profile, _ = run(case, 512, device, timed_steps=1)
+    profile = run(case, 512, device)
     budget = 0.6 * profile.total("peak_bytes")
     questions = [{"batch_size": 64}, {"memory": budget}, {"memory": budget, "batch_size": 512}]
     rows = [(" and ".join(given), f"{timed(lambda given=given: profile.plan(**given)):.2f}") for given in questions]

@@ -6,6 +6,7 @@ Times are nanoseconds on one clock.
 from __future__ import annotations
 
 import enum
+import math
 import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,30 +14,51 @@ from functools import lru_cache
 from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 
 from ._costs import Arguments
-from ._data.records import DATA, OPTIMIZER, Model, Shapes
+from ._data.records import DATA, OPTIMIZER, Model, Phase, Shapes
 
 _Detail = TypeVar("_Detail")
 
 Interval: TypeAlias = tuple[int, int]
-NodeMakers: TypeAlias = Mapping[int, Sequence[tuple[int, int]]]
-"""By thread: the sequence numbers from which on an owner made the backward nodes, and that owner."""
 
-# The kinds of span, with the type of their `detail`. Plain integers, because the walk tests them for every event.
-OP = 0  # Operands, if they were recorded.
-ALLOCATION = 1  # The span is an Allocation.
-LAYER = 2  # Call
-NODE = 3  # A backward node: the thread of its forward operator, if known.
-LAUNCH = 4  # A call to the device's runtime: its correlation id.
-RANGE = 5  # Of no meaning to us; only its children count. Operands, if it has any.
-PHASE = 6  # Phase
-COLLECTIVE = 7
-REGION = 8  # Code under torch.compile.
-FUSED = 9  # FusedKernel
-OWN = 10  # The profiler's own work, which is left out: a list of Held, or None.
-FUNCTION = 11  # The forward pass of a custom autograd function.
-TRANSFER = 12  # A collective in flight on a worker thread.
-RELEASE = 13  # Release
-LABEL = 14  # The user's own `record_function`.
+
+class Kind(enum.IntEnum):
+    """What a span is. Each comment begins with the type of the span's `detail`, if it has one."""
+
+    OP = 0  # Operands, if they were recorded.
+    ALLOCATION = 1  # The span is an Allocation.
+    LAYER = 2  # Call
+    NODE = 3  # int: a backward node, with the thread of its forward operator if that is known.
+    LAUNCH = 4  # int: a call to the device's runtime, with its correlation id.
+    RANGE = 5  # Operands, if it has any. Only its children count.
+    PHASE = 6  # PhaseRange
+    COLLECTIVE = 7
+    REGION = 8  # Code under torch.compile.
+    FUSED = 9  # FusedKernel
+    OWN = 10  # list[Held] or Batch, if it noted either. The profiler's own work, which is left out.
+    FUNCTION = 11  # The forward pass of a custom autograd function.
+    TRANSFER = 12  # A collective in flight on a worker thread.
+    RELEASE = 13  # Release
+    LABEL = 14  # The user's own `record_function`.
+
+
+# As names of this module, because the walk tests them for every event.
+(
+    OP,
+    ALLOCATION,
+    LAYER,
+    NODE,
+    LAUNCH,
+    RANGE,
+    PHASE,
+    COLLECTIVE,
+    REGION,
+    FUSED,
+    OWN,
+    FUNCTION,
+    TRANSFER,
+    RELEASE,
+    LABEL,
+) = Kind
 
 NODE_PREFIX = "autograd::engine::evaluate_function: "
 NEVER = 2**63
@@ -49,7 +71,7 @@ class Span(Generic[_Detail]):
     __slots__ = ("children", "detail", "end", "inner_events", "kind", "name", "sequence", "start", "target", "thread")
 
     def __init__(
-        self, kind: int, name: str, start: int, end: int, thread: int, detail: _Detail, sequence: int = -1
+        self, kind: Kind, name: str, start: int, end: int, thread: int, detail: _Detail, sequence: int = -1
     ) -> None:
         self.kind = kind
         self.name = name
@@ -62,12 +84,16 @@ class Span(Generic[_Detail]):
         self.inner_events = 0  # Of a live operator, with those that `children` leaves out.
         self.target: tuple[int, int] | None = None  # The first tensor's identity, and the address of its storage.
 
+    def without_children(self) -> Span[_Detail]:
+        """Returns a copy that keeps no other event alive."""
+        return Span(self.kind, self.name, self.start, self.end, self.thread, self.detail)
+
 
 AnySpan: TypeAlias = Span[Any]
 
 
 class Allocation(Span[None]):
-    """A quarter of all events are these, so it sets only what it has."""
+    """A block of memory is allocated or freed. A quarter of all events are these, so it has few fields."""
 
     __slots__ = ("address", "device", "nbytes", "total")
     kind, name, detail, sequence, inner_events, children = ALLOCATION, "[memory]", None, -1, 0, ()
@@ -93,19 +119,22 @@ Operator: TypeAlias = Span[Operands | None]
 
 @dataclass(slots=True)
 class Call:
+    """One call of a layer."""
+
     layer: int
     sequences: tuple[int, int] | None = None  # Autograd's counter at entry and exit.
     inputs: Shapes | None = None
     outputs: Shapes | None = None
     input_addresses: Sequence[int] = ()
-    interval: Interval = (0, 0)
     # The span is longer than the first and shorter than the second, and the differences are our wrapper's time.
     inner_ns: int = 0
     outer_ns: int = 0  # 0 if the call was not timed.
 
 
-class Phase(NamedTuple):
-    phase: int
+class PhaseRange(NamedTuple):
+    """A stretch of the step that the loop, or checkpointing, says is in some phase."""
+
+    phase: Phase
     layer: int | None = None  # For a recomputation, the layer that asked for it.
     callback: str = ""
 
@@ -118,8 +147,14 @@ class Release:
     hook_ns: int = 0
 
 
-Held: TypeAlias = tuple[int, int, int, int]
-"""A storage that is known to be part of the model's state: its address, size, kind and owner."""
+class Held(NamedTuple):
+    """A storage that is known to be part of the model's state."""
+
+    address: int
+    nbytes: int
+    kind: int
+    owner: int
+    device: str
 
 
 class Kernel(NamedTuple):
@@ -159,6 +194,8 @@ class Share(NamedTuple):
 
 
 class FusedKernel(NamedTuple):
+    """One kernel call in compiled code, and the layers that it works for."""
+
     calls: tuple[CompiledCall, ...]  # Of the whole graph.
     shares: tuple[Share, ...]
     generated: bool  # Or else the call of an ordinary operator.
@@ -181,6 +218,27 @@ class View(NamedTuple):
     strides: tuple[int, ...]
     itemsize: int
 
+    @property
+    def nbytes(self) -> int:
+        """The size of its elements, as if none was repeated."""
+        return math.prod(self.sizes) * self.itemsize
+
+
+class BatchTensor(NamedTuple):
+    """A tensor of a batch, and the storage that it lies in."""
+
+    view: View
+    offset: int  # In the storage, in elements.
+    storage_bytes: int
+    device: str
+
+
+class Batch(NamedTuple):
+    """The tensors that the loop handed to the step, or that an outermost layer was called with."""
+
+    tensors: list[BatchTensor]
+    is_certain: bool  # False for a later layer's inputs, which need not have the batch's dimension.
+
 
 class Made(NamedTuple):
     """An allocation, with the shape that was asked for, if that was recorded."""
@@ -195,13 +253,16 @@ class Operation(NamedTuple):
 
     name: str
     start: int
+    end: int
     operands: Sequence[View]
     made: Sequence[Made]
     in_backward: bool
-    is_outermost: bool
+    dims: Sequence[int] = ()  # Those that it reduces or indexes, if it has such an argument.
 
 
-class Clock(enum.Enum):
+class TimeSource(enum.Enum):
+    """Where the times of a recording come from."""
+
     HOST = enum.auto()  # The device is the CPU.
     KERNELS = enum.auto()
     EVENTS = enum.auto()  # Pairs of the device's events stand in for kernels.
@@ -212,8 +273,10 @@ class Clock(enum.Enum):
 
 @dataclass
 class DeviceWork:
+    """What an accelerator did during a recording."""
+
     kernels: list[Kernel] = field(default_factory=list)
-    windows: list[Interval] | None = None  # If the device ran behind the host at the step's edges.
+    window: Interval | None = None  # If the device ran behind the host at the step's edges.
     earlier: list[Interval] = field(default_factory=list)  # Other steps' work that runs during this one.
     later: list[Interval] = field(default_factory=list)
     elapsed: dict[AnySpan, int] = field(default_factory=dict)  # Between a pair of events, where no kernel is traced.
@@ -227,6 +290,8 @@ class LiveModel:
     aliases: Mapping[str, Alias] = field(default_factory=dict)
     why_unmapped: str = "a trace file holds none"  # Why compiled code may lack a map to its layers.
     on_other_threads: Collection[int] = ()  # Layers that were called where the profiler does not record.
+    is_data_parallel: bool = False  # nn.DataParallel ran copies of the model on threads of its own.
+    other_devices: Sequence[str] = ()  # The accelerators that hold a layer, besides the recording's own.
     scripted: Sequence[int] = ()  # Layers whose children run inside TorchScript, or are inlined in a graph.
     packed: Mapping[int, Shapes] = field(default_factory=dict)  # The weights that a quantized layer has packed.
     state_owners: Mapping[int, int] = field(default_factory=dict)  # By a tensor's identity or address.
@@ -236,13 +301,15 @@ class LiveModel:
 
 @dataclass
 class Recording:
+    """The events of a step, or of one piece of a step that was recorded in several."""
+
     model: Model
-    windows: list[Span[Phase]]  # More than one if the step was interrupted, as by validation.
+    window: Span[PhaseRange]  # All of the step's own thread.
     spans: list[AnySpan]  # Of all threads, in any order.
     device: str = "cpu"
-    clock: Clock = Clock.HOST
+    time_source: TimeSource = TimeSource.HOST
     has_memory: bool = True
-    has_arguments: bool = True  # A trace may lack the operators' shapes, or their other arguments.
+    has_arguments: bool = True  # False if the operators' shapes, or their other arguments, were not recorded.
     has_lost_operators: bool = False  # Some could not be read from a trace, and any step may lack them.
     has_all_operators: bool = False  # Also those below an operator that is counted whole, with their operands.
     event_cost_ns: int = 0
@@ -250,6 +317,11 @@ class Recording:
     transfers: list[Interval] = field(default_factory=list)
     ticks: list[Tick] = field(default_factory=list)
     live: LiveModel = field(default_factory=LiveModel)
+    is_last: bool = True  # Of its step's pieces.
+    # A range that is open when a piece is cut goes on in the next piece. It contains the moment `cut_at` in the first,
+    # and `resumed_at` in the second.
+    resumed_at: int = -NEVER
+    cut_at: int = NEVER
 
 
 RUNTIME_CALL = re.compile(r"(cuda|cu|hip)[A-Z]")
@@ -276,7 +348,7 @@ _LIBRARY_RANGES = re.compile(
 
 
 @lru_cache(maxsize=8192)
-def classify(name: str, is_annotation: bool = False) -> tuple[int, Phase | None]:
+def classify(name: str, is_annotation: bool = False) -> tuple[Kind, PhaseRange | None]:
     """The kind and detail of a host event. An annotation is a range that Python code opened."""
     if name.startswith(NODE_PREFIX):
         return NODE, None
@@ -285,9 +357,9 @@ def classify(name: str, is_annotation: bool = False) -> tuple[int, Phase | None]
     if name.startswith(("gloo:", "mpi:")):
         return TRANSFER, None
     if name.startswith(("Optimizer.step#", "Optimizer.zero_grad#")):
-        return PHASE, Phase(OPTIMIZER)
+        return PHASE, PhaseRange(OPTIMIZER)
     if name.startswith("enumerate(DataLoader)#"):
-        return PHASE, Phase(DATA)
+        return PHASE, PhaseRange(DATA)
     if name.startswith(_REGIONS):
         return REGION, None
     if is_annotation:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import TYPE_CHECKING, TypeVar
 
 from ._analysis.plan import Answer, Planner
@@ -24,42 +25,45 @@ class Plan:
         ...     plan.apply(model)
     """
 
-    def __init__(self, planner: Planner, answer: Answer, is_largest: bool) -> None:
+    def __init__(self, planner: Planner, answer: Answer, is_largest: bool, given_memory: int | None) -> None:
         self._planner = planner
         self._answer = answer
-        self._is_largest = is_largest
+        self._render = partial(render, planner, answer, is_largest, given_memory)
 
     @property
     def batch_size(self) -> int | None:
-        """Of one forward pass on one rank. None if none was asked for and the sampled one is ambiguous."""
+        """The size of one forward pass on one rank. None if none was asked for and the sampled one is ambiguous."""
         return self._answer.batch_size
 
     @property
     def checkpoint(self) -> tuple[str, ...]:
         """The names of the layers to checkpoint."""
-        return self._planner.names(self._answer.layers)
+        return self._planner.names.full(self._answer.layers)
 
     @property
     def peak_bytes(self) -> int:
-        """The predicted peak of the training step's tensors."""
+        """The predicted peak of the training step's tensors, on the fullest device."""
         return self._answer.peak_bytes
 
     @property
     def step_ms(self) -> float | None:
-        """An estimate. None if the samples' times are unknown."""
+        """The sampled step's time plus the recomputation. None at any other batch size, where it is not predicted."""
         return self._answer.step_ms
 
     @property
     def fits(self) -> bool | None:
-        """Whether the peak stays within the budget, with a margin for error. None without a budget."""
+        """Whether every stage stays within the budget, with a margin for error. None without a budget."""
         return self._answer.fits
 
     def show(self) -> None:
         """Prints the verdict, and the peak by kind and phase."""
-        console.emit(render(self._planner, self._answer, self._is_largest))
+        console.emit(self._render())
 
     def apply(self, model: _Model) -> _Model:
         """Checkpoints the plan's layers in `model`, in place, and returns it. The batch size is yours to set.
+
+        Args:
+            model: The model that was profiled, or another of its kind.
 
         Raises:
             ValueError: If the model lacks one of the layers. Nothing is changed then.
@@ -76,4 +80,4 @@ class Plan:
         )
 
     def _repr_html_(self) -> str:
-        return console.as_html(render(self._planner, self._answer, self._is_largest))
+        return console.as_html(self._render())

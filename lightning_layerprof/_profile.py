@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import warnings
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
@@ -10,6 +11,7 @@ from ._analysis.analysis import Analysis
 from ._analysis.comparison import compare
 from ._analysis.findings import Finding, findings
 from ._analysis.plan import Planner
+from ._analysis.plan.budget import bytes_in
 from ._data.columns import check_choice
 from ._data.records import ProfileData
 from ._outputs.exports import plots
@@ -17,7 +19,8 @@ from ._outputs.terminal import console, views
 from ._outputs.web import report
 from ._plan import Plan
 from ._storage import format as file_format
-from ._storage.files import PathLike, ProfileError, find_profile, read_json, write_atomically
+from ._storage.files import PathLike, ProfileError, read_json, write_atomically
+from ._storage.run_file import find_profiles
 from ._table import Table
 
 if TYPE_CHECKING:
@@ -110,7 +113,7 @@ class Profile:
         checkpoint: Iterable[str] = (),
         sampled_batch_size: int | None = None,
     ) -> Plan:
-        """Predicts the training step's memory peak and time, from the sample with the highest peak.
+        """Predicts the training step's memory peak, from the sample with the highest peak.
 
         Args:
             batch_size: By default the largest that fits in `memory`, or else the sampled one.
@@ -120,13 +123,15 @@ class Profile:
             sampled_batch_size: Needed if the first dimensions of the batch's tensors do not tell it.
 
         Raises:
-            ValueError: If an argument is wrong, or the profile allows no prediction. The message says why.
+            ValueError: If an argument is wrong, or if the prediction could not be trusted. The message says why,
+                and what to run instead.
 
         Example:
             >>> load("lightning_logs").plan(memory="24GiB").show()
         """
         planner = Planner(self._data, sampled_batch_size)
-        return Plan(planner, planner.answer(batch_size, memory, checkpoint), memory is not None and batch_size is None)
+        answer, given = planner.answer(batch_size, memory, checkpoint), None if memory is None else bytes_in(memory)
+        return Plan(planner, answer, given is not None and batch_size is None, given)
 
     def compare(self, baseline: Profile) -> Table:
         """Each layer's change since `baseline`, the largest real changes first, and last the whole step's."""
@@ -172,7 +177,10 @@ def _as_baseline(baseline: object) -> Analysis:
 
 
 def load(path: PathLike) -> Profile:
-    """Opens a saved profile, a log folder that holds one, or a `torch.profiler` trace. Imports no torch.
+    """Opens a saved profile, the newest run in a log folder, or a `torch.profiler` trace. Imports no torch.
+
+    Args:
+        path: A local file or folder, or an fsspec URL.
 
     Raises:
         FileNotFoundError: If there is no such file, or no profile in the folder.
@@ -181,10 +189,14 @@ def load(path: PathLike) -> Profile:
     Example:
         >>> load("lightning_logs").show()
     """
-    file = find_profile(path)
+    file, *older = find_profiles(path)
     document = read_json(file)
     if file_format.is_profile(document):
-        return Profile(file_format.decode(document, file))
+        data = file_format.decode(document, file)
+        if older and not data.samples:
+            message = f"The newest run, {file}, has no sample. The one before it is {older[0]}."
+            warnings.warn(f"lightning_layerprof: {message}", stacklevel=2)
+        return Profile(data)
     from ._traces.reader import is_trace, read_trace
 
     if is_trace(document):

@@ -6,6 +6,7 @@ from itertools import count
 from pathlib import Path
 
 from lightning_layerprof import Profile, load
+from lightning_layerprof._attribution.step import StepAttribution
 from lightning_layerprof._data.records import DATA, PHASES, ProfileData, integers
 
 MAIN, BACKWARD_THREAD = 10, 20
@@ -107,6 +108,14 @@ def with_peaks(*mebibytes):
         trace.memory(start + 2000, 4096, peak * 2**20, peak * 2**20)
         trace.memory(start + 8000, 4096, -peak * 2**20, 0)
     return trace.load()
+
+
+def profile_of(*pieces):
+    """Of one step's hand-built recordings."""
+    attribution = StepAttribution()
+    for recording in pieces:
+        attribution.add(recording)
+    return Profile(ProfileData(samples=(attribution.sample(0, 0),)))
 
 
 def as_ranks(*profiles):

@@ -59,6 +59,14 @@ class Analysis:
     def latest(self) -> Sample:
         return max(self.samples, key=lambda sample: (sample.step, -sample.rank))
 
+    @property
+    def extra_samples(self) -> list[Sample]:
+        """Those of this stage and these ranks that were taken off the schedule, and are in no mean."""
+        ranks = self.data.ranks if self._step is None else ()
+        return [
+            each for each in self.whole.samples if each.is_extra and each.stage == self.stage and each.rank in ranks
+        ]
+
     @cached_property
     def with_operators(self) -> Sequence[Sample]:
         """In a very large job only rank 0 keeps each operator apart."""

@@ -20,10 +20,11 @@ class HighestPeak(NamedTuple):
 
 
 def highest_peak(analysis: Analysis) -> HighestPeak | None:
+    """Returns None if memory is unknown. The extra samples count too, as a larger batch gets one."""
     peaks = analysis.step.values["peak_bytes"][:, 0]
     if np.isnan(peaks).all():
         return None
-    sample = analysis.step.samples[int(np.nanargmax(peaks))]
+    sample = max([*analysis.step.samples, *analysis.extra_samples], key=lambda each: each.facts.peak_bytes or 0)
     alone = Analysis(ProfileData(analysis.data.run, (sample,)))
     peak, step_ms = memory_peak(alone), alone.total("total_ms")
     if peak is None:

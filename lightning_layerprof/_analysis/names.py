@@ -41,11 +41,12 @@ def adds_to_name(kind: str | None, path: str) -> bool:
 def _readings(analysis: Analysis) -> dict[str, Reading]:
     if analysis not in _READINGS:
         models = {id(sample.model): sample.model for sample in (*analysis.samples, analysis.latest)}
-        _READINGS[analysis] = {name: text for model in models.values() for name, text in _of_model(model).items()}
+        _READINGS[analysis] = {name: text for model in models.values() for name, text in readings_of(model).items()}
     return _READINGS[analysis]
 
 
-def _of_model(model: Model) -> dict[str, Reading]:
+def readings_of(model: Model) -> dict[str, Reading]:
+    """Returns the reading of each layer and group, by its full name."""
     layers, groups, own = model.layers, group_names(model), own_names(model)
     wrappers, folded = _wrappers(model, own), _folded_parts(model, groups, own)
     found = {"": Reading(label(""), label(""))}

@@ -10,6 +10,8 @@ from .sites import Cell, Site, Sites
 
 
 class CompiledGraphs:
+    """Chooses the cells for one piece's kernels of compiled code."""
+
     def __init__(self, recording: Recording, sites: Sites) -> None:
         self._recording = recording
         self._sites = sites

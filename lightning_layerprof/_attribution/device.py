@@ -14,10 +14,10 @@ from functools import lru_cache
 
 from .._data import records
 from .._data.records import Facts
-from .._events import COLLECTIVE_NAME, Clock, Kernel
+from .._events import COLLECTIVE_NAME, Kernel, TimeSource
 from .intervals import Timeline
 from .sites import Cell
-from .walk import Stretch, Walk
+from .walk import Move, Walk
 
 _COLLECTIVE_KERNEL = re.compile(r"(void )?(nccl|rccl|msccl|deep_ep::)", re.IGNORECASE)
 _COPY = re.compile(r"Mem(cpy|set)")
@@ -60,7 +60,11 @@ def charge_device(walk: Walk, facts: Facts) -> Facts:
         idle.flags |= records.SHARED  # The lost kernels ran in what looks like idle time.
     hidden = Timeline(communication).length - exposed
     return replace(
-        facts, overlap_ns=overlap, hidden_communication_ns=hidden, launches=len(expected), lost_launches=len(lost)
+        facts,
+        overlap_ns=(facts.overlap_ns or 0) + overlap,
+        hidden_communication_ns=(facts.hidden_communication_ns or 0) + hidden,
+        launches=(facts.launches or 0) + len(expected),
+        lost_launches=(facts.lost_launches or 0) + len(lost),
     )
 
 
@@ -74,26 +78,26 @@ def _untimed_cells(walk: Walk) -> set[Cell]:
 def _charge_waits(walk: Walk, busy: Timeline) -> Cell:
     """Gives the time in which the device ran nothing to the host's work that it waited for, or to the cell returned."""
     recording = walk.recording
-    free = busy.gaps_in(recording.device_work.windows or [(window.start, window.end) for window in recording.windows])
-    gaps = [free.covered(start, end) for start, end, _ in walk.stretches]
+    free = busy.gaps_in([recording.device_work.window or (recording.window.start, recording.window.end)])
+    gaps = [free.covered(start, end) for start, end, _ in walk.moves]
     idle = walk.sites.of(records.IDLE_OWNER).cell(records.IDLE)
     idle.ns += free.length - sum(gaps)
-    for cell, waited in _waits_without_us(walk.stretches, gaps, walk.sites.discarded).items():
+    for cell, waited in _waits_without_us(walk.moves, gaps, walk.sites.discarded).items():
         owner = cell.site.owner
         on_cpu = owner >= 0 and recording.model.layers[owner].device == "cpu"
         (cell if on_cpu or owner in (records.DATA_OWNER, records.CALLBACKS_OWNER) else idle).ns += waited
     return idle
 
 
-def _waits_without_us(stretches: list[Stretch], gaps: list[int], ours: Cell) -> Counter[Cell]:
-    """How long the device would have waited in each cell, given its gap in each stretch.
+def _waits_without_us(moves: list[Move], gaps: list[int], ours: Cell) -> Counter[Cell]:
+    """How long the device would have waited in each cell, given its gap in each move.
 
     Without us the host would be further ahead, also by what we took while the device was busy. That lead closes later
     gaps, until it is used up or the host waits for the device.
     """
     waits: Counter[Cell] = Counter()
     lead = 0
-    for (start, end, cell), gap in zip(stretches, gaps, strict=True):
+    for (start, end, cell), gap in zip(moves, gaps, strict=True):
         if cell is ours:
             lead += end - start - gap
             continue
@@ -114,7 +118,7 @@ def _cell_of(kernel: Kernel, walk: Walk) -> Cell:
 
 def _lacks_operator(cell: Cell, walk: Walk) -> bool:
     is_work = cell.phase in records.COUNTED_PHASES or cell.phase == records.OTHER
-    return not cell.op and is_work and walk.recording.clock is Clock.KERNELS
+    return not cell.op and is_work and walk.recording.time_source is TimeSource.KERNELS
 
 
 def _named_cell(kernel: Kernel, gap: Cell, walk: Walk) -> Cell:

@@ -43,7 +43,6 @@ def _is_own_kernel(span: AnySpan) -> bool:
     return is_candidate and (not span.children if span.kind == LAYER else computes_out_of_sight(span))
 
 
-def add_kernels(windows: list[AnySpan], work: DeviceWork) -> None:
-    queue = _Queue(work)
-    for window in windows:
-        queue.replay(window)
+def add_kernels(window: AnySpan, work: DeviceWork) -> None:
+    """Adds a kernel to `work`, and a launch to the spans, for each stretch that the events timed."""
+    _Queue(work).replay(window)

@@ -2,58 +2,106 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from operator import attrgetter
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
 from .._data import records
 from .._data.records import BACKWARD, UNTRACKED, Columns, Footprint, Sample, integers
 from .._events import Operation
-from .growth import Addresses, Growth
-from .ledger import Array, Blocks
-from .memory import Ledger
+from .growth import Addresses, Dataflow, batch_sizes, growth_of
+from .ledger import BEFORE, OURS, Array, Blocks, Ledger, joined, rows_of
+from .memory import Stretch, untracked
 
+HIGHER = 1.001  # A peak that is higher by less is so only by a few stray numbers.
 _LARGEST_NUMBER = 8  # Bytes. A third of all blocks are numbers that live for one operator.
 
 
-def footprint_of(sample: Sample, ledger: Ledger, operations: list[Operation]) -> Footprint:
-    blocks, moments = ledger.blocks, ledger.moments
-    operations.sort(key=attrgetter("start"))
-    addresses = Addresses(blocks, moments)
-    batch_sizes = {shape[0] for shape in sample.batch if shape and shape[0]}
-    powers = Growth(blocks, moments, addresses, batch_sizes).powers(operations)
-    used, written, is_cached = _uses(operations, ledger, addresses, sample)
+class FootprintBuilder:
+    """Keeps, of a step that comes in pieces, the stretch with the highest peak and the last one.
+
+    The last has the optimizer's update, whose peak decides at a small batch. Reading a piece's flow of data is costly,
+    and only possible until the piece is released.
+
+    Args:
+        peak_to_beat: The peak of the footprint that there is already. A stretch below it is of no interest.
+        reads_ahead: Whether to read the flow also of a piece that ends no stretch, and whose peak is not known yet.
+    """
+
+    def __init__(self, peak_to_beat: int, reads_ahead: bool) -> None:
+        self._peak_to_beat, self._reads_ahead = peak_to_beat, reads_ahead
+        self._operations: list[Operation] | None = []  # Of the open stretch so far, or None if some were not read.
+        self._highest: tuple[Stretch, list[Operation]] | None = None
+
+    def add(self, ended: Stretch | None, read_flow: Callable[[], list[Operation]]) -> None:
+        """Takes in any piece but the last, with the stretch that it has ended, if any."""
+        earlier, self._operations = self._operations, None if ended is None else []
+        if earlier is not None and ended is None and self._reads_ahead:
+            self._operations = earlier + read_flow()
+        elif earlier is not None and ended is not None and ended.peak_bytes > HIGHER * self._peak_to_beat:
+            self._highest, self._peak_to_beat = (ended, earlier + read_flow()), ended.peak_bytes
+
+    def finish(
+        self, sample: Sample, last: Stretch, read_flow: Callable[[], list[Operation]], devices: Iterable[str]
+    ) -> Footprint | None:
+        """Returns the sample's footprint, or None if the flow of its highest or its last stretch was not read."""
+        highest, operations = self._highest or (last, [])
+        if self._operations is None or HIGHER * max(highest.peak_bytes, last.peak_bytes) < (
+            sample.facts.peak_bytes or 0
+        ):
+            return None
+        ledger = last.ledger if highest is last else joined(highest.ledger, last.ledger)
+        return _footprint(sample, ledger, operations + self._operations + read_flow(), devices)
+
+
+def _footprint(sample: Sample, ledger: Ledger, operations: list[Operation], devices: Iterable[str]) -> Footprint:
+    """Returns the footprint of a sample, from a ledger of it and the operators that ran during that ledger."""
+    names, moments = tuple(devices), ledger.moments
+    unseen = [int(untracked(ledger, device).max(initial=0)) for device in range(len(names))]
+    ledger = ledger._replace(blocks=(blocks := rows_of(ledger.blocks, ledger.blocks.kind != OURS)))
+    dataflow = Dataflow(ledger, operations)
+    batch = sample.batch
+    growth = {str(size): growth_of(blocks, dataflow, batch, size) for size in batch_sizes(batch)}
+    used, written, is_cached = _uses(dataflow, blocks, sample)
     # Moments cannot tell a call's last operator from the next one outside it, so the calls' ends are counted too.
-    ends = np.array([call.interval[1] for call, _ in ledger.calls], dtype=np.int64)
+    ends = np.array([call.end for call in ledger.calls.values()], dtype=np.int64)
     in_order = np.sort(ends)
     columns = {
         "bytes": blocks.nbytes,
+        "device": blocks.device,
         "born": _as_in_later_steps(blocks, len(moments.time)),
         "died": blocks.died,
         "kind": blocks.kind,
-        "power": powers,
         "used": np.searchsorted(moments.time, used),
         "ends_before_use": np.searchsorted(in_order, used, side="right"),
         "cached": is_cached,
     }
     kept = (blocks.nbytes > _LARGEST_NUMBER) | (blocks.kind != records.TEMPORARIES)
-    calls, inputs = _calls(ledger, addresses, written)
+    calls, inputs = _calls(ledger, dataflow.addresses, written)
     calls["ends_before"] = np.searchsorted(in_order, ends)
     inputs = inputs[:, kept[inputs[1]]]
-    untracked = {"bytes": sample.peak_by_kind["bytes"][UNTRACKED], "born": -1, "died": len(moments.time)}
-    untracked["kind"] = UNTRACKED
+    # What no block accounts for is one more block on each device. The part of it that grows is the last block.
+    all_older = max((each.older_bytes for each in growth.values()), default=0)
+    older = min(unseen[0], all_older)
+    rest = {"bytes": [unseen[0] - older, *unseen[1:], older], "device": [*range(len(names)), 0]}
+    same = {"born": BEFORE, "died": len(moments.time), "kind": UNTRACKED}
+    rest |= {name: [same.get(name, 0)] * (len(names) + 1) for name in columns if name not in rest}
+    rest_growth = [*[0] * len(names), 1]
     changes = np.flatnonzero(np.diff(moments.phase, prepend=-1))
     return Footprint(
         sample.step,
         sample.model,
         sample.facts,
-        sample.batch,
+        batch,
         len(moments.time),
-        _stored({name: np.append(column[kept], untracked.get(name, 0)) for name, column in columns.items()}),
+        _stored({name: np.append(column[kept], rest[name]) for name, column in columns.items()}),
         _stored(calls),
         _stored({"call": inputs[0], "block": (np.cumsum(kept) - 1)[inputs[1]]}),
         _stored({"start": changes, "phase": moments.phase[changes]}),
+        _stored({size: np.append(each.least[kept], rest_growth) for size, each in growth.items()}),
+        _stored({size: np.append(each.most[kept], rest_growth) for size, each in growth.items()}),
+        names,
+        all_older if names[0] == "cpu" else 0,
     )
 
 
@@ -62,53 +110,49 @@ def _stored(columns: dict[str, Array]) -> Columns:
 
 
 def _as_in_later_steps(blocks: Blocks, never: int) -> Array:
-    """The births. An optimizer makes its state at the end of its first step, and later steps have it throughout."""
+    """Returns the births. An optimizer makes its state at the end of its first step, and later steps begin with it."""
     is_state = blocks.kind == records.OPTIMIZER_STATE
-    return np.where(is_state & (blocks.died[is_state] == never).all(), -1, blocks.born)
+    return np.where(is_state & (blocks.died[is_state] == never).all(), BEFORE, blocks.born)
 
 
-def _uses(
-    operations: Sequence[Operation], ledger: Ledger, addresses: Addresses, sample: Sample
-) -> tuple[Array, Array, Array]:
-    """By block: when forward last read it, when it last changed it, and whether autocast's cache holds it."""
-    blocks = ledger.blocks
+def _uses(dataflow: Dataflow, blocks: Blocks, sample: Sample) -> tuple[Array, Array, Array]:
+    """Returns by block when forward last read it, when it last changed it, and whether autocast's cache holds it."""
     used, written, is_cached = (np.zeros(len(blocks.born), dtype=np.int64) for _ in range(3))
     trainable = {parameter.layer for parameter in sample.model.parameters or () if parameter.trainable}
-    for operation in operations:
+    for operation, operands, made in dataflow.operations:
         if operation.in_backward:
             continue
-        operands = [addresses.find(view.address, operation.start) for view in operation.operands]
         for block in operands:
             if block is not None:
                 used[block] = operation.start
         if operands and (first := operands[0]) is not None:
             if operation.name.endswith("_") and not operation.name.endswith(("detach_", "__")):
                 written[first] = operation.start
-            is_weight = blocks.kind[first] == records.PARAMETERS and blocks.owner[first] in trainable
-            for made in operation.made if is_weight and operation.name == "aten::_to_copy" else ():
-                if (cast := addresses.find(made.address, made.time)) is not None:
-                    is_cached[cast] = 1
+            if operation.name == "aten::_to_copy" and blocks.kind[first] == records.PARAMETERS:
+                is_cached[[cast for cast, _ in made]] = blocks.owner[first] in trainable
     return used, written, is_cached
 
 
 def _calls(ledger: Ledger, addresses: Addresses, written: Array) -> tuple[dict[str, Array], Array]:
-    """The calls' columns, and the pairs of a call and a block that it was given."""
-    moments, count = ledger.moments, len(ledger.calls)
+    """Returns the calls' columns, and the pairs of a call and a block that it was given."""
+    moments, calls, count = ledger.moments, list(ledger.calls.values()), len(ledger.calls)
+    position = {row: index for index, row in enumerate(ledger.calls)}
+    in_backward = np.flatnonzero((moments.phase == BACKWARD) & np.isin(moments.call, [*position]))
+    whose = np.array([position[row] for row in moments.call[in_backward].tolist()], dtype=np.int64)
     first, last = np.full(count, len(moments.time)), np.full(count, -1)
-    in_backward = np.flatnonzero((moments.phase == BACKWARD) & (moments.call >= 0))
-    np.minimum.at(first, moments.call[in_backward], in_backward)
-    np.maximum.at(last, moments.call[in_backward], in_backward)
-    overwritten, pairs = np.zeros(count, dtype=np.int64), []
-    for index, (call, parent) in reversed(list(enumerate(ledger.calls))):
-        if parent >= 0:
+    np.minimum.at(first, whose, in_backward)
+    np.maximum.at(last, whose, in_backward)
+    overwritten, pairs = np.zeros(count, dtype=np.int64), list[Sequence[int | None]]()
+    for index, call in reversed(list(enumerate(calls))):
+        if (parent := position.get(call.parent)) is not None:
             first[parent], last[parent] = min(first[parent], first[index]), max(last[parent], last[index])
-        for block in {addresses.find(address, call.interval[0]) for address in call.input_addresses} - {None}:
+        for block in {addresses.find(address, call.start) for address in call.input_addresses} - {None}:
             if ledger.blocks.kind[block] >= records.ACTIVATIONS:
                 pairs.append((index, block))
-                overwritten[index] |= written[block] > call.interval[0]
-    intervals = np.searchsorted(moments.time, np.array([call.interval for call, _ in ledger.calls]).reshape(-1, 2))
+                overwritten[index] |= written[block] > call.start
+    intervals = np.searchsorted(moments.time, np.array([(call.start, call.end) for call in calls]).reshape(-1, 2))
     columns = {
-        "layer": np.array([call.layer for call, _ in ledger.calls]),
+        "layer": np.array([call.layer for call in calls]),
         "start": intervals[:, 0],
         "end": intervals[:, 1],
         "backward_start": np.minimum(first, last + 1),

@@ -6,7 +6,7 @@ import re
 from functools import lru_cache
 
 from .._data.records import BACKWARD, CALLBACKS, DATA, FORWARD, OPTIMIZER
-from .._events import Phase
+from .._events import PhaseRange
 
 _PHASES = {
     **dict.fromkeys(("train_dataloader_next", "val_next", "test_next", "predict_next", "batch_to_device"), DATA),
@@ -19,11 +19,11 @@ _PHASES = {
 
 
 @lru_cache(maxsize=1024)
-def phase_of_action(action: str) -> Phase | None:
+def phase_of_action(action: str) -> PhaseRange | None:
     owner, _, hook = action.rpartition(".")
     if hook in _PHASES:
-        return Phase(_PHASES[hook])
+        return PhaseRange(_PHASES[hook])
     if not owner.startswith(("[Callback]", "[LightningModule]")):
         return None
     name = re.split(r"[].]", owner.partition("{")[0])[-1]  # Without its settings, or the scope of its class.
-    return Phase(CALLBACKS, callback=f"{name}.{hook}")
+    return PhaseRange(CALLBACKS, callback=f"{name}.{hook}")

@@ -3,89 +3,116 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from .._data import records
-from .._data.records import (
-    ACTIVATIONS,
-    BRACKETS,
-    FORWARD,
-    TEMPORARIES,
-    UNATTRIBUTED,
-    UNTRACKED,
-    Columns,
-    Facts,
-    integers,
-)
-from .._events import Call
-from .ledger import Array, Blocks, Moments, follow_blocks
+from .._data.records import ACTIVATIONS, BRACKETS, FORWARD, TEMPORARIES, UNATTRIBUTED, UNTRACKED, Sample, integers
+from .ledger import OURS, Array, Blocks, Ledger, LedgerWriter, Moments, rows_of
 from .walk import Walk
 
 TIMELINE_POINTS = 96
 
 
-class Ledger(NamedTuple):
-    moments: Moments
-    blocks: Blocks
-    calls: list[tuple[Call, int]]  # With the position of the caller.
+class _Peak(NamedTuple):
+    nbytes: int
+    phase: int
+    by_kind: Array
+    by_owner: Array
 
 
-@dataclass(frozen=True)
-class Memory:
-    owners: Columns
-    peak_by_kind: Columns
-    peak_by_phase: Columns
-    timeline: Columns
-    facts: Facts
+class Stretch(NamedTuple):
+    """A part of a step that leaves no activation waiting for its backward pass, such as some micro-batches."""
+
     ledger: Ledger
+    peak_bytes: int
 
 
-def account_for_memory(walk: Walk, shown_as: Sequence[int], facts: Facts) -> Memory:
-    """`shown_as` maps each owner to the one whose row takes its costs."""
-    parents = [layer.parent for layer in walk.recording.model.layers]
-    owners = len(parents) + len(BRACKETS)
-    moments, everything = follow_blocks(walk, shown_as)
-    is_ours = (everything.born >= 0) & moments.is_ours[everything.born]
-    blocks = _only(everything, ~is_ours)
-    made = _only(blocks, blocks.born >= 0)
+class MemoryAccount:
+    """The memory figures of a step so far, on its main device.
 
-    tracked = _in_use(blocks, moments)
-    totals = tracked + _untracked(moments, tracked + _in_use(_only(everything, is_ours), moments))
-    position = int(totals.argmax()) if len(totals) else -1
-    peak = int(totals[position]) if len(totals) else 0
-    at_backward = _mark_activations(blocks, moments, walk.backward_starts, owners)
-    at_peak = _only(blocks, (blocks.born <= position) & (position < blocks.died))
-    held = _reduce(np.add, at_peak.owner, at_peak.nbytes, owners)
-    by_kind = _reduce(np.add, at_peak.kind, at_peak.nbytes, len(records.MEMORY_KINDS))
-    untracked = peak - at_peak.nbytes.sum()
-    held[UNATTRIBUTED] += untracked
-    by_kind[UNTRACKED] += untracked
+    The ledger is closed and reduced to figures whenever a piece ends after a backward pass, so a step of many
+    micro-batches needs no more room than one of few.
+    """
 
-    columns = _high_water_marks(blocks, parents) | {
-        "allocated": _reduce(np.add, moments.owner[made.born], made.nbytes, owners),
-        "held_at_peak": held,
-    }
-    for column in ("peak", "peak_inclusive"):
-        columns[column][UNATTRIBUTED] = max(columns[column][UNATTRIBUTED], held[UNATTRIBUTED])
-    facts = replace(facts, peak_bytes=peak, peak_phase=int(moments.phase[position]) if len(totals) else records.OTHER)
-    if at_backward:
-        columns["activation"] = np.max(at_backward, axis=0)
-        facts = replace(facts, activation_bytes=int(max(by_owner.sum() for by_owner in at_backward)))
-    return Memory(
-        {name: integers(values.tolist()) for name, values in columns.items()},
-        {"bytes": integers(by_kind.tolist())},
-        {"bytes": integers(_reduce(np.maximum, moments.phase, totals, len(records.PHASES)).tolist())},
-        _timeline(moments, totals),
-        facts,
-        Ledger(moments, blocks, [(site.call, site.parent) for site in walk.sites.calls if site.call]),
-    )
+    def __init__(self) -> None:
+        self.writer = LedgerWriter()
+        self.closed: Stretch | None = None  # The one that the latest piece has ended, if any.
+        self._peak: _Peak | None = None
+        self._by_owner: dict[str, Array] = {}
+        self._by_phase = np.zeros(len(records.PHASES), dtype=np.int64)
+        self._activation_bytes: int | None = None
+        self._timeline: list[Array] = []
+        self._unclosed: tuple[Sequence[int], list[int]] | None = None
+
+    def add(self, walk: Walk, shown_as: Sequence[int]) -> None:
+        """Adds a piece. `shown_as` maps each owner to the one whose row takes its costs."""
+        self.writer.add(walk)
+        self.closed, self._unclosed = None, (shown_as, [layer.parent for layer in walk.recording.model.layers])
+        if walk.progress.in_backward and not walk.recording.is_last:
+            self._close()
+
+    def added_to(self, sample: Sample) -> Sample:
+        """Returns the sample with its memory figures, once the last piece has been added."""
+        self._close()
+        peak, columns = self._peak, dict(self._by_owner)
+        assert peak is not None
+        columns["held_at_peak"] = peak.by_owner
+        for name in ("peak", "peak_inclusive"):
+            columns[name][UNATTRIBUTED] = max(columns[name][UNATTRIBUTED], peak.by_owner[UNATTRIBUTED])
+        timeline = _highest_points(*np.concatenate(self._timeline, axis=1))
+        facts = {"peak_bytes": peak.nbytes, "peak_phase": peak.phase, "activation_bytes": self._activation_bytes}
+        return replace(
+            sample,
+            facts=replace(sample.facts, **facts),  # type: ignore[arg-type]
+            owners={**sample.owners, **{name: integers(values.tolist()) for name, values in columns.items()}},
+            peak_by_kind={"bytes": integers(peak.by_kind.tolist())},
+            peak_by_phase={"bytes": integers(self._by_phase.tolist())},
+            timeline=dict(zip(("ns", "bytes", "phase"), map(integers, timeline.tolist()), strict=True)),
+        )
+
+    def _close(self) -> None:
+        if self._unclosed is None:
+            return
+        (shown_as, parents), self._unclosed = self._unclosed, None
+        ledger, owners = self.writer.close(shown_as), len(parents) + len(BRACKETS)
+        moments, at_backward = ledger.moments, _mark_activations(ledger, owners)
+        self.writer.carry_on(ledger)
+        blocks = rows_of(ledger.blocks, (ledger.blocks.kind != OURS) & (ledger.blocks.device == 0))
+        totals = in_use(blocks, moments) + untracked(ledger, 0)
+        peak = _peak_of(blocks, moments, totals, owners)
+        self._peak = peak if self._peak is None or peak.nbytes > self._peak.nbytes else self._peak
+        self._by_phase = np.maximum(self._by_phase, _reduce(np.maximum, moments.phase, totals, len(records.PHASES)))
+        self._timeline.append(_highest_points(np.maximum(moments.elapsed, 0), totals, moments.phase))
+
+        highest = _high_water_marks(blocks, parents)
+        if at_backward:
+            highest["activation"] = np.max(at_backward, axis=0)
+            self._activation_bytes = max(self._activation_bytes or 0, *(int(each.sum()) for each in at_backward))
+        self._by_owner |= {name: np.maximum(self._by_owner.get(name, 0), new) for name, new in highest.items()}
+        made = rows_of(blocks, (blocks.born >= 0) & ~moments.is_ours[blocks.born])
+        allocated = _reduce(np.add, moments.owner[made.born], made.nbytes, owners)
+        self._by_owner["allocated"] = self._by_owner.get("allocated", 0) + allocated
+        self.closed = Stretch(ledger, peak.nbytes)
 
 
-def _only(blocks: Blocks, chosen: Array) -> Blocks:
-    return Blocks(*(column[chosen] for column in blocks))
+def in_use(blocks: Blocks, moments: Moments) -> Array:
+    """Returns the bytes of these blocks that are alive after each moment."""
+    edges, changes = np.concatenate([blocks.born, blocks.died]), np.concatenate([blocks.nbytes, -blocks.nbytes])
+    return np.cumsum(_reduce(np.add, edges + 1, changes, len(moments.time) + 2))[1:-1]
+
+
+def untracked(ledger: Ledger, device: int) -> Array:
+    """Returns, after each moment, what a device's allocator counts beyond the blocks that we follow."""
+    moments = ledger.moments
+    is_reading = (moments.allocator_total >= 0) & (moments.device == device)
+    if not is_reading.any():
+        return np.zeros(len(is_reading), dtype=np.int64)
+    followed = in_use(rows_of(ledger.blocks, ledger.blocks.device == device), moments)
+    latest = np.maximum.accumulate(np.where(is_reading, np.arange(len(followed)), -1))
+    return np.where(latest >= 0, np.maximum(moments.allocator_total - followed, 0)[latest], 0)
 
 
 def _reduce(operation: np.ufunc, keys: Array, values: Array, count: int) -> Array:
@@ -94,31 +121,33 @@ def _reduce(operation: np.ufunc, keys: Array, values: Array, count: int) -> Arra
     return result
 
 
-def _in_use(blocks: Blocks, moments: Moments) -> Array:
-    """After each moment."""
-    edges, changes = np.concatenate([blocks.born, blocks.died]), np.concatenate([blocks.nbytes, -blocks.nbytes])
-    return np.cumsum(_reduce(np.add, edges + 1, changes, len(moments.time) + 2))[1:-1]
+def _peak_of(blocks: Blocks, moments: Moments, totals: Array, owners: int) -> _Peak:
+    position = int(totals.argmax()) if len(totals) else -1
+    nbytes, phase = (int(totals[position]), int(moments.phase[position])) if len(totals) else (0, records.OTHER)
+    alive = rows_of(blocks, (blocks.born <= position) & (position < blocks.died))
+    by_owner = _reduce(np.add, alive.owner, alive.nbytes, owners)
+    by_kind = _reduce(np.add, alive.kind, alive.nbytes, len(records.MEMORY_KINDS))
+    rest = nbytes - alive.nbytes.sum()
+    by_owner[UNATTRIBUTED] += rest
+    by_kind[UNTRACKED] += rest
+    return _Peak(nbytes, phase, by_kind, by_owner)
 
 
-def _untracked(moments: Moments, followed: Array) -> Array:
-    """What the allocator counts beyond the blocks that we follow, as of its latest event."""
-    latest = np.maximum.accumulate(np.where(moments.allocator_total >= 0, np.arange(len(followed)), -1))
-    return np.where(latest >= 0, np.maximum(moments.allocator_total - followed, 0)[latest], 0)
-
-
-def _mark_activations(blocks: Blocks, moments: Moments, backward_starts: list[int], owners: int) -> list[Array]:
+def _mark_activations(ledger: Ledger, owners: int) -> list[Array]:
     """Changes the kind of what forward made and backward found alive. Returns those bytes by pass and owner."""
-    candidates = np.flatnonzero((blocks.kind == TEMPORARIES) & (moments.phase[blocks.born] == FORWARD))
+    blocks = ledger.blocks
+    candidates = np.flatnonzero((blocks.kind == TEMPORARIES) & (blocks.phase == FORWARD) & (blocks.born >= 0))
     by_pass = []
-    for start in np.searchsorted(moments.time, backward_starts):
+    for start in np.searchsorted(ledger.moments.time, ledger.backward_starts):
         alive = candidates[(blocks.born[candidates] < start) & (start <= blocks.died[candidates])]
         blocks.kind[alive] = ACTIVATIONS
-        by_pass.append(_reduce(np.add, blocks.owner[alive], blocks.nbytes[alive], owners))
+        alive = np.flatnonzero((blocks.kind == ACTIVATIONS) & (blocks.born < start) & (start <= blocks.died))
+        by_pass.append(_reduce(np.add, blocks.owner[alive], blocks.nbytes[alive] * (blocks.device[alive] == 0), owners))
     return by_pass
 
 
 def _high_water_marks(blocks: Blocks, parents: list[int]) -> dict[str, Array]:
-    """Of each owner alone, and with the layers below it."""
+    """Returns the most that each owner held at once: alone, and with the layers below it."""
     count = len(parents) + len(BRACKETS)
     # A block that takes another's address frees it in the same moment, and first.
     in_time = np.argsort(np.concatenate([2 * blocks.born + 1, 2 * blocks.died]), kind="stable")
@@ -141,11 +170,9 @@ def _high_water_marks(blocks: Blocks, parents: list[int]) -> dict[str, Array]:
     return {"peak": own, "peak_inclusive": inclusive}
 
 
-def _timeline(moments: Moments, totals: Array) -> Columns:
-    """The highest point in each of some equal stretches of the step."""
-    elapsed = np.maximum(moments.elapsed, 0)
+def _highest_points(elapsed: Array, totals: Array, phase: Array) -> Array:
+    """Returns those three rows for the highest point in each of some equal stretches of time."""
     stretch = elapsed * TIMELINE_POINTS // (elapsed.max(initial=0) + 1)
     highest = np.flatnonzero(totals == _reduce(np.maximum, stretch, totals, TIMELINE_POINTS)[stretch])
     points = highest[np.unique(stretch[highest], return_index=True)[1]]
-    columns = {"ns": elapsed, "bytes": totals, "phase": moments.phase}
-    return {name: integers(column[points].tolist()) for name, column in columns.items()}
+    return np.array([elapsed[points], totals[points], phase[points]])

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Iterable
 from operator import attrgetter
 from typing import cast
 
@@ -17,14 +16,14 @@ from .._events import ALLOCATION, FUSED, LAUNCH, NEVER, NODE, OP, RANGE, Allocat
 _start, _end, _kind = map(attrgetter, ("start", "end", "kind"))
 
 
-def grow_trees(recording: Recording) -> list[AnySpan]:
-    """Fills the children of the windows, and of all spans in them. Returns what ran beside the step."""
-    windows = recording.windows
+def grow_tree(recording: Recording) -> list[AnySpan]:
+    """Fills the children of the window, and of all spans in it. Returns what ran beside the step."""
+    window = recording.window
     by_thread = defaultdict(list)
-    for span in (*windows, *recording.spans):
+    for span in (window, *recording.spans):
         by_thread[span.thread].append(span)
     outermost = sorted((span for spans in by_thread.values() for span in nest(spans)), key=_start)
-    beside = [span for span in outermost if span not in windows and not _graft(span, windows)]
+    beside = [span for span in outermost if span is not window and not _graft(span, window)]
     if FUSED in map(_kind, recording.spans):
         for holder in [span for span in recording.spans if span.kind != OP and FUSED in map(_kind, span.children)]:
             _extend_marks(holder)
@@ -60,10 +59,9 @@ def _list_of(span: AnySpan) -> list[AnySpan]:
     return cast("list[AnySpan]", span.children)
 
 
-def _graft(span: AnySpan, windows: Iterable[AnySpan]) -> bool:
+def _graft(span: AnySpan, host: AnySpan) -> bool:
     """Moves a backward node of another thread to where the step's thread waits for it."""
-    host = next((window for window in windows if window.start <= span.start <= window.end), None)
-    if host is None or span.kind != NODE:
+    if span.kind != NODE or not host.start <= span.start <= host.end:
         return False
     while True:
         position = bisect_right(host.children, span.start, key=_start)

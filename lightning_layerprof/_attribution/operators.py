@@ -34,6 +34,8 @@ _MAY_DO_NOTHING = frozenset(
 
 
 class OperatorCounter:
+    """Adds the MACs, FLOPs and bytes of one piece's operators to their cells."""
+
     def __init__(self, recording: Recording) -> None:
         self._has_memory = recording.has_memory
         self._has_all_operators = self._looks_inside = recording.has_all_operators

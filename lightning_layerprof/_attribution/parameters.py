@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+import math
+from collections import Counter, defaultdict
 from functools import cached_property
 
 from .._costs import Tensor
@@ -12,6 +13,8 @@ from .sites import Cell, Site, Sites
 
 
 class ParameterWork:
+    """Chooses the sites for one piece's work on parameters."""
+
     def __init__(self, recording: Recording, sites: Sites) -> None:
         self._recording = recording
         self._sites = sites
@@ -50,12 +53,19 @@ class ParameterWork:
 
     def shared_cells(self) -> list[Cell]:
         """The pool's cells, set up to be divided by the parameters' sizes."""
-        sizes = self._recording.live.optimized or {OUTSIDE: 1}
+        sizes = self._recording.live.optimized or self._trainable_sizes() or {OUTSIDE: 1}
         for cell in self.pool.cells.values():
             self._sites.scope.labels = cell.labels
             cell.shares = [(self._sites.of(owner).cell(OPTIMIZER, cell.op), size) for owner, size in sizes.items()]
         self._sites.scope.labels = ()
         return list(self.pool.cells.values())
+
+    def _trainable_sizes(self) -> Counter[int]:
+        """For a piece that was cut before the optimizer had finished, and so before we saw what it updated."""
+        sizes: Counter[int] = Counter()
+        for parameter in () if self._recording.is_last else self._recording.model.parameters or ():
+            sizes[parameter.layer] += math.prod(parameter.shape or ()) * parameter.trainable
+        return +sizes
 
     def _is_below(self, layer: int, ancestor: int) -> bool:
         while layer > ancestor and layer >= 0:

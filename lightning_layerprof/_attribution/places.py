@@ -5,53 +5,66 @@ from __future__ import annotations
 from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from functools import reduce
 from itertools import pairwise
-from operator import itemgetter, or_
+from operator import itemgetter
 
 from .._data import records
 from .._data.records import CALLBACK, CALLBACKS_OWNER, DATA_OWNER, LINE, OUTSIDE, Columns, columns_of
 from .sites import Cell
 from .walk import Walk
 
-_LABEL_MEASURES = ("ns", "macs", "flops")
-
 
 class Places:
-    def __init__(self, walk: Walk, cells: list[Cell], shown_as: Sequence[int], timed: bool) -> None:
-        self._texts = {"": 0}
-        rows = [
-            (LINE, self._number(line), self._number(function), shown_as[owner], ns)
-            for (line, function, owner), ns in _time_by_line(walk, cells).items()
-        ]
-        callbacks = (cell for cell in cells if cell.phase == records.CALLBACKS and cell.op)
-        rows += [(CALLBACK, self._number(cell.op), 0, CALLBACKS_OWNER, cell.host_ns) for cell in callbacks]
-        self.places = columns_of(("kind", "name", "function", "owner", "ns"), rows) if rows and timed else {}
-        self.labels = self._labels(cells, walk.label_calls, _LABEL_MEASURES[not timed :])
-        self.texts = tuple(self._texts)
+    """The time of each line of code and callback, and the costs under each label, summed over a step's pieces."""
 
-    def _number(self, text: str) -> int:
-        return self._texts.setdefault(text, len(self._texts))
+    def __init__(self) -> None:
+        self._ns: Counter[tuple[int, str, str, int]] = Counter()  # By kind, name, function and owner.
+        self._labels: dict[tuple[str, int], list[int]] = {}  # By label and phase: the flags, then the measures.
+        self._label_calls: Counter[str] = Counter()
 
-    def _labels(self, cells: list[Cell], calls: Counter[str], measures: Sequence[str]) -> Columns:
-        members = defaultdict(list)
-        for cell in cells if calls else ():
+    def add(self, walk: Walk, cells: list[Cell]) -> None:
+        """Takes in a piece that has been walked, and its cells."""
+        self._ns.update({(LINE, *key): ns for key, ns in _time_by_line(walk, cells).items()})
+        self._label_calls.update(walk.label_calls)
+        for cell in cells:
+            if cell.phase == records.CALLBACKS and cell.op:
+                self._ns[CALLBACK, cell.op, "", CALLBACKS_OWNER] += cell.host_ns
             for label in cell.labels:
-                members[label, cell.phase].append(cell)
-        rows = []
-        for (label, phase), its_cells in members.items():
-            flags = reduce(or_, (cell.flags for cell in its_cells))
-            sums = [sum(getattr(cell, measure) for cell in its_cells) for measure in measures]
-            rows.append((self._number(label), phase, flags, calls.pop(label, 0), *sums))
-        return columns_of(("name", "phase", "flags", "calls", *measures), rows) if rows else {}
+                flags, ns, macs, flops = self._labels.get((label, cell.phase), (0, 0, 0, 0))
+                self._labels[label, cell.phase] = [
+                    flags | cell.flags,
+                    ns + cell.ns,
+                    macs + cell.macs,
+                    flops + cell.flops,
+                ]
+
+    def columns(self, shown_as: Sequence[int], is_timed: bool) -> tuple[tuple[str, ...], Columns, Columns]:
+        """Returns the texts, and the tables of places and of labels, which refer to those."""
+        texts = {"": 0}
+
+        def number(text: str) -> int:
+            return texts.setdefault(text, len(texts))
+
+        places = [
+            (kind, number(name), number(function), shown_as[owner], ns)
+            for (kind, name, function, owner), ns in self._ns.items()
+            if is_timed
+        ]
+        calls = dict(self._label_calls)  # They go into a label's first row.
+        labels = [(number(name), phase, calls.pop(name, 0), *sums) for (name, phase), sums in self._labels.items()]
+        label_columns = columns_of(("name", "phase", "calls", "flags", "ns", "macs", "flops"), labels)
+        if not is_timed:
+            del label_columns["ns"]
+        place_columns = columns_of(("kind", "name", "function", "owner", "ns"), places)
+        return tuple(texts), place_columns if places else {}, label_columns if labels else {}
 
 
 def _time_by_line(walk: Walk, cells: list[Cell]) -> dict[tuple[str, str, int], int]:
     """The walk has measured the time. Ticks only say which line it was, each for its own owner and phase."""
-    stretches, ticks = walk.stretches, defaultdict(list)
+    moves, ticks = walk.moves, defaultdict(list)
     for tick in walk.recording.ticks:
-        position = bisect_left(stretches, tick.time, key=itemgetter(1))
-        if position < len(stretches) and (cell := stretches[position][2]) is not walk.sites.discarded:
+        position = bisect_left(moves, tick.time, key=itemgetter(1))
+        if position < len(moves) and (cell := moves[position][2]) is not walk.sites.discarded:
             ticks[cell.site.owner, cell.phase].append(tick)
     left_out = (walk.sites.discarded.site, walk.parameters.pool)
     times = {key: [tick.time for tick in its] for key, its in ticks.items()}
@@ -61,7 +74,7 @@ def _time_by_line(walk: Walk, cells: list[Cell]) -> dict[tuple[str, str, int], i
         if (key := (cell.site.owner, cell.phase)) in ticks and cell.site not in left_out and _is_python(cell)
     }
     found: dict[tuple[str, str, int], int] = defaultdict(int)
-    for start, end, cell in stretches:
+    for start, end, cell in moves:
         if cell in explained:
             its_ticks, its_times, real_share = explained[cell]
             for position, ns in _divide(start, end, its_times):

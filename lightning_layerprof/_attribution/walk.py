@@ -1,4 +1,4 @@
-"""One pass over a step's spans, in order of time, that gives every moment and every event an owner.
+"""One pass over the spans of a piece of a step, in order of time, that gives every moment and every event an owner.
 
 A cursor moves through the step and never back, and each move is charged to one cell. So the cells add up to the step
 whatever the spans look like.
@@ -9,6 +9,7 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
 from .. import _events as events
@@ -27,21 +28,21 @@ from .._events import (
     AnySpan,
     Call,
     FusedKernel,
-    NodeMakers,
     Operator,
-    Phase,
+    PhaseRange,
     Recording,
     Span,
 )
+from .calls import CallTable, Labels, NodeMakers
 from .compiled import CompiledGraphs
 from .device_events import add_kernels
 from .intervals import Timeline
-from .nesting import grow_trees
+from .nesting import grow_tree
 from .operators import OperatorCounter, computes_out_of_sight, has_products
 from .parameters import ParameterWork
-from .sites import Cell, Labels, Site, Sites
+from .sites import Cell, Site, Sites
 
-AMBIENT = -1  # Outside layers the phase follows from what ran last: see Walk._ambient.
+AMBIENT = -1  # Outside layers the phase follows from what ran last: see Progress.ambient.
 COMPILED_REGION = "(compiled region)"
 _INSTANTS = frozenset((ALLOCATION, RELEASE, LAUNCH))
 _SYNCS = re.compile(r"(cuda|hip)(Stream|Device|Event)Synchronize|(cuda|hip)Memcpy(WithStream)?$")
@@ -51,39 +52,71 @@ _LAUNCHES = re.compile(r"(?!.*HostFunc).*Launch")
 MemoryEvent: TypeAlias = tuple[AnySpan, Cell, int]
 """With the time before it that is no part of the step."""
 
-Stretch: TypeAlias = tuple[int, int, Cell]
+Move: TypeAlias = tuple[int, int, Cell]
 """One move of the cursor, and the cell that was charged for it."""
 
 
 class Launch(NamedTuple):
+    """A call to the device's runtime, and the cell that made it."""
+
     cell: Cell
     start: int
     expects_kernel: bool
 
 
+class _OuterPhase(NamedTuple):
+    """What applied before a range of some phase began."""
+
+    ambient: int
+    after_backward: int
+    backward_passes: int
+
+
+@dataclass
+class Progress:
+    """Where the walk of a step has got to. It is handed from each piece to the next."""
+
+    makers: NodeMakers
+    calls: CallTable = field(default_factory=CallTable)
+    cursor: int = 0
+    left_out: int = 0  # The time before the cursor that is no part of the step.
+    ambient: int = OTHER  # The phase of work outside layers.
+    after_backward: int = OTHER  # What that becomes once a backward pass has ended.
+    in_backward: bool = False  # A backward pass has begun, and no forward work has followed it yet.
+    backward_passes: int = 0
+    last_operator: tuple[int, int] | None = None  # Its owner and phase: where a failed step had got to.
+    opaque_functions: set[str] = field(default_factory=set)
+    # What was running when the last piece was cut, innermost first.
+    open_calls: list[int] = field(default_factory=list)
+    open_phases: list[_OuterPhase] = field(default_factory=list)
+
+
 class Walk:
-    def __init__(self, recording: Recording, earlier_makers: NodeMakers) -> None:
+    """Charges the spans of one piece to cells. `run` does the work, and the attributes then hold its results."""
+
+    def __init__(self, recording: Recording, progress: Progress) -> None:
         self.recording = recording
-        self.sites = Sites(earlier_makers)
+        self.progress = progress
+        self.sites = Sites(progress.calls, progress.makers)
         self.counter = OperatorCounter(recording)
         self.compiled = CompiledGraphs(recording, self.sites)
         self.parameters = ParameterWork(recording, self.sites)
-        self.stretches: list[Stretch] = []
+        self.moves: list[Move] = []
         self.memory_events: list[MemoryEvent] = []
         self.backward_starts: list[int] = []
         self.launches: dict[int, Launch] = {}
         self.label_calls: Counter[str] = Counter()
-        self.last_operator: Cell | None = None
         self.saw_data = self.has_bare_kernels = False
 
         self._transfers = Timeline(recording.transfers)
         self._has_transfers = bool(recording.transfers)
-        self._cursor = self._left_out = 0
-        self._ambient = self._after_backward = OTHER
-        self._in_backward = False
+        self._cursor, self._left_out = recording.window.start, progress.left_out
+        self._ambient, self._after_backward = progress.ambient, progress.after_backward
         self._last_maker: tuple[Site, Labels] = self.sites.outside, ()
-        self._node_numbers = {span.sequence for span in recording.spans if span.kind == NODE}
-        self._opaque_functions: set[str] = set()
+        self._last_operator: Cell | None = None
+        self._node_numbers = _node_numbers(recording)
+        self._resumed_calls, progress.open_calls = progress.open_calls, []
+        self._resumed_phases, progress.open_phases = progress.open_phases, []
         self._visitors: dict[int, Callable[[AnySpan, Site, int], None]] = {
             events.OP: self._operator,
             events.LAYER: self._layer,
@@ -99,17 +132,21 @@ class Walk:
         }
 
     def run(self) -> Walk:
+        """Walks the piece, brings `progress` up to its end, and returns this object."""
+        window, progress = self.recording.window, self.progress
         beside = Span(events.RANGE, "", 0, 0, 0, None)
-        beside.children = grow_trees(self.recording)
-        if self.recording.clock is events.Clock.EVENTS:
-            add_kernels(self.recording.windows, self.recording.device_work)
-        for window in self.recording.windows:
-            self._left_out += window.start - self._cursor
-            self._cursor = window.start
-            self._phase(window, self.sites.outside, AMBIENT)
+        beside.children = grow_tree(self.recording)
+        if self.recording.time_source is events.TimeSource.EVENTS:
+            add_kernels(window, self.recording.device_work)
+        self._left_out += window.start - progress.cursor
+        self._phase(window, self.sites.outside, AMBIENT)
+        progress.cursor, progress.left_out = self._cursor, self._left_out
+        progress.ambient, progress.after_backward = self._ambient, self._after_backward
         # Other threads take none of the step's time, but their kernels and memory count.
         self._cursor = NEVER
         self._children(beside, self.sites.outside, AMBIENT)
+        if (last := self._last_operator) is not None:
+            progress.last_operator = last.site.owner, last.phase
         self._visitors.clear()  # They refer back to the walk, which would outlive the sample.
         return self
 
@@ -156,7 +193,7 @@ class Walk:
     def _advance(self, until: int, cell: Cell) -> None:
         if until > self._cursor:
             cell.host_ns += until - self._cursor
-            self.stretches.append((self._cursor, until, cell))
+            self.moves.append((self._cursor, until, cell))
             self._cursor = until
 
     def _instant(self, span: AnySpan, cell: Cell) -> None:
@@ -198,7 +235,7 @@ class Walk:
 
     def _label(self, span: AnySpan, site: Site, phase: int) -> None:
         scope, outer = self.sites.scope, self.sites.scope.labels
-        self.label_calls[span.name] += 1
+        self.label_calls[span.name] += span.start > self.recording.resumed_at
         scope.labels = outer if span.name in outer else (*outer, span.name)
         self._children(span, site, phase)
         scope.labels = outer
@@ -208,32 +245,35 @@ class Walk:
             phase = self._ambient
         if span.sequence >= 0:
             self.sites.mark(span.thread, span.sequence, site)
-        cell = self.last_operator = site.cell(phase, "" if phase == DATA else span.name)
+        cell = self._last_operator = site.cell(phase, "" if phase == DATA else span.name)
         cell.calls += phase != DATA
         cell.events += span.inner_events
         allocated = self._absorb(span, cell)
         if phase in records.COUNTED_PHASES:
             self.counter.count(span, cell, allocated)
-            self._in_backward &= phase != FORWARD
+            self.progress.in_backward &= phase != FORWARD
         elif phase != DATA and cell.calls == 1:
             self.counter.classify(span, cell)
 
     def _layer(self, span: Span[Call], site: Site, phase: int) -> None:
         call = span.detail
-        call.interval = span.start, span.end
         if phase in (BACKWARD, RECOMPUTE):
             inner, inner_phase = self.sites.latest(call.layer), RECOMPUTE
             if phase == BACKWARD:  # A trace has no range around the recomputation.
                 self.counter.expect_interruption(span)
         else:
-            inner, inner_phase = self.sites.enter(call, site), FORWARD
-            self._in_backward = False
+            is_resumed = span.start <= self.recording.resumed_at
+            inner = self.sites.resume(self._resumed_calls.pop(), call) if is_resumed else self.sites.enter(call, site)
+            inner.interval, inner_phase = (span.start, span.end), FORWARD
+            self.progress.in_backward = False
             if phase == AMBIENT:
                 self._ambient = FORWARD
         if call.sequences:
             self.sites.mark(span.thread, call.sequences[0], inner)
         self._children(span, inner, inner_phase)
-        if call.sequences:
+        if span.end >= self.recording.cut_at:
+            self.progress.open_calls.append(inner.index)
+        elif call.sequences:
             self.sites.mark(span.thread, call.sequences[1], site)
         if call.outer_ns:
             length = min(max(span.end - span.start, call.inner_ns), call.outer_ns)
@@ -241,15 +281,16 @@ class Walk:
             site.cell(self._ambient if phase == AMBIENT else phase).own_ns += call.outer_ns - length
 
     def _node(self, span: Span[int | None], site: Site, phase: int) -> None:
-        if not self._in_backward:
-            self._in_backward = True
+        if not self.progress.in_backward:
+            self.progress.in_backward = True
+            self.progress.backward_passes += 1
             self.backward_starts.append(span.start)
         name = span.name.removeprefix(events.NODE_PREFIX)
         if name.endswith("AccumulateGrad"):
             owner = self.parameters.accumulator_site(span, self._last_maker[0])
             _mark_communication_hook(span)
         else:
-            thread = self.recording.windows[0].thread if span.detail is None else span.detail
+            thread = self.recording.window.thread if span.detail is None else span.detail
             sequence = span.sequence
             if sequence < 0:  # Hooks on the node can hide its number, but not that of the span inside.
                 sequence = max((child.sequence for child in span.children if child.name == name), default=-1)
@@ -260,7 +301,7 @@ class Walk:
             scope.labels = tuple(dict.fromkeys((*outer, *self._last_maker[1])))
         cell = owner.cell(BACKWARD)
         cell.events += 2  # The node, and the span inside it.
-        if name.removesuffix("Backward") in self._opaque_functions:
+        if name.removesuffix("Backward") in self.progress.opaque_functions:
             cell.flags |= records.NO_FORMULA | records.UNKNOWN_MACS
         # Reentrant checkpointing repeats the forward pass here, and then starts a backward pass of its own.
         self._children(span, owner, RECOMPUTE if name == "CheckpointFunctionBackward" else BACKWARD)
@@ -268,7 +309,7 @@ class Walk:
         if phase == AMBIENT:
             self._ambient = self._after_backward
 
-    def _phase(self, span: Span[Phase], site: Site, phase: int) -> None:
+    def _phase(self, span: Span[PhaseRange], site: Site, phase: int) -> None:
         marked, layer, callback = span.detail
         if marked == CALLBACKS:
             self._absorb(span, self.sites.of(records.CALLBACKS_OWNER).cell(CALLBACKS, callback))
@@ -281,11 +322,23 @@ class Walk:
             self.counter.expect_interruption(span)
             self._children(span, self.sites.outside if layer is None else self.sites.latest(layer), RECOMPUTE)
         else:
-            ambient, after_backward, passes = self._ambient, self._after_backward, len(self.backward_starts)
+            self._ambient_phase(span, marked)
+
+    def _ambient_phase(self, span: AnySpan, marked: int) -> None:
+        """Walks a range that sets the phase of the work outside layers."""
+        progress = self.progress
+        if span.start <= self.recording.resumed_at:
+            outer = self._resumed_phases.pop()
+        else:
+            outer = _OuterPhase(self._ambient, self._after_backward, progress.backward_passes)
             self._ambient, self._after_backward = marked, OTHER if marked == FORWARD else marked
-            self._children(span, self.sites.outside, AMBIENT)
-            moved_on = marked == BACKWARD or len(self.backward_starts) > passes
-            self._ambient, self._after_backward = after_backward if moved_on else ambient, after_backward
+        self._children(span, self.sites.outside, AMBIENT)
+        if span.end >= self.recording.cut_at:
+            progress.open_phases.append(outer)
+        else:
+            moved_on = marked == BACKWARD or progress.backward_passes > outer.backward_passes
+            self._ambient = outer.after_backward if moved_on else outer.ambient
+            self._after_backward = outer.after_backward
 
     def _collective(self, span: AnySpan, _site: Site, _phase: int) -> None:
         # FSDP appends the layer's name.
@@ -309,7 +362,7 @@ class Walk:
         if site.owner < 0 or not computes_out_of_sight(span):
             self._children(span, site, phase)
             return
-        self._opaque_functions.add(span.name)
+        self.progress.opaque_functions.add(span.name)
         cell = site.cell(phase, span.name)
         cell.calls += 1
         cell.flags |= records.NO_FORMULA | records.UNKNOWN_MACS
@@ -334,12 +387,21 @@ class Walk:
     def _fused(self, span: Span[FusedKernel], site: Site, phase: int) -> None:
         if phase == AMBIENT:
             phase = self._ambient
-        self._in_backward &= phase != FORWARD
-        cell = self.last_operator = self.compiled.cell_for(span, site, phase)
+        self.progress.in_backward &= phase != FORWARD
+        cell = self._last_operator = self.compiled.cell_for(span, site, phase)
         if span.detail.generated:
             self._absorb(span, cell)
         else:
             self._children(span, cell.site, cell.phase)
+
+
+def _node_numbers(recording: Recording) -> set[int]:
+    """Returns the sequence numbers of the backward nodes. Those of a piece that was cut may run in a later one."""
+    numbers = {span.sequence for span in recording.spans if span.kind == NODE}
+    if not recording.is_last:
+        shown = {span.sequence for span in recording.spans if span.kind == OP}
+        numbers |= shown - {max(shown, default=0)}  # Once the counter has moved on, its number was taken.
+    return numbers
 
 
 def _mark_communication_hook(accumulation: AnySpan) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import statistics
 from collections import deque
+from collections.abc import Mapping
 from functools import partial
 from itertools import count
 from time import perf_counter_ns
@@ -26,7 +27,7 @@ _samples = count()
 
 
 class Calibration:
-    """A few operators, run just before the profiler starts and again after."""
+    """Times a few operators just before torch's profiler starts, and again under it."""
 
     def __init__(self) -> None:
         # A machine's speed drifts, so this is repeated, though not in every sample.
@@ -37,14 +38,16 @@ class Calibration:
         self._key = ""
 
     def run_recorded(self, marks: Marks) -> None:
+        """Times the operators again. The profiler must be running."""
         self._key = marks.open(OWN)
         self._extra_ns += self._typical_ns()
         marks.close(self._key)
 
-    def event_cost_ns(self, spans: list[AnySpan]) -> int:
-        for span in spans if self._tries else ():
-            if span.name == self._key and span.inner_events:
-                _recent_ns.append(self._extra_ns * self._tries / span.inner_events)
+    def event_cost_ns(self, marked: Mapping[str, AnySpan]) -> int:
+        """Returns the cost of one event. `marked` has a piece's spans of our own, by their key."""
+        span = marked.get(self._key)
+        if span is not None and self._tries and span.inner_events:
+            _recent_ns.append(self._extra_ns * self._tries / span.inner_events)
         return max(0, round(statistics.median(_recent_ns or [0])))
 
     def _typical_ns(self) -> float:

@@ -14,7 +14,12 @@ _log = logging.getLogger(__name__)
 
 
 class CompileWatch:
-    """Inductor is slow to import, so it is only touched once something is compiled."""
+    """Listens to Dynamo. Inductor is slow to import, so it is only touched once something is compiled.
+
+    Args:
+        on_compile: Called before Dynamo traces a frame.
+        annotate: Whether Inductor should note in its code which layers each kernel came from.
+    """
 
     def __init__(self, on_compile: Callable[[], None], annotate: bool) -> None:
         self._on_compile = on_compile
@@ -30,13 +35,14 @@ class CompileWatch:
         )
 
     def keep_watching(self) -> None:
-        """Dynamo calls its listeners before it traces a frame. `torch.compiler.reset()` empties the list."""
+        """Registers with Dynamo, unless that is done. `torch.compiler.reset()` forgets its listeners."""
         if self._listener not in self._listeners:
             with contextlib.suppress(Exception):  # Each sample has a note of it.
                 self._listeners = look_up(dynamo.FEATURE).start_callbacks
             self._listeners.append(self._listener)
 
     def close(self) -> None:
+        """Stops listening, and leaves Inductor as it was."""
         if self._listener in self._listeners:
             self._listeners.remove(self._listener)
         self._patches.undo()

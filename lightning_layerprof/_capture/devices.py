@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 import torch
 from torch.profiler import ProfilerActivity, supported_activities
 
-from .._events import Clock
+from .._events import TimeSource
 
 _UNTIMED = ("mps", "xpu", "mtia", "hpu", "xla")  # Any other but CUDA is a backend from outside torch.
 
 
 class Allocator(NamedTuple):
-    """Bytes. The peaks are the highest since the process began, or since the user last reset them."""
+    """An allocator's bytes. The peaks are the highest since the process began, or since the user last reset them."""
 
     allocated: int
     reserved: int
@@ -37,28 +37,47 @@ class Device:
 
     @property
     def name(self) -> str | None:
+        """The maker's name of an accelerator."""
         return str(self._module.get_device_name(self.main)) if hasattr(self._module, "get_device_name") else None
 
-    def clock(self, avoided: Collection[Clock]) -> Clock:
-        """The best way to time it."""
+    def time_source(self, avoided: Collection[TimeSource]) -> TimeSource:
+        """Returns the best way to time it, of those that are not avoided."""
         if not self.is_accelerator:
-            return Clock.HOST if self.main.type == "cpu" else Clock.NONE
+            return TimeSource.HOST if self.main.type == "cpu" else TimeSource.NONE
         activity = ProfilerActivity.CUDA if self.main.type == "cuda" else ProfilerActivity.PrivateUse1
-        clocks = [Clock.KERNELS] * (activity in supported_activities()) + [Clock.EVENTS]
-        usable = (clock for clock in clocks if clock not in avoided and self.main.type not in _UNTIMED)
-        return next(usable, Clock.HOST_ONLY)
+        sources = [TimeSource.KERNELS] * (activity in supported_activities()) + [TimeSource.EVENTS]
+        usable = (source for source in sources if source not in avoided and self.main.type not in _UNTIMED)
+        return next(usable, TimeSource.HOST_ONLY)
 
     def not_current(self) -> set[torch.device]:
-        """torch puts the events around an operator on the current device, wherever its operands are."""
+        """Returns the devices that events cannot time. torch puts them on the current one, wherever the work is."""
         current = self._module.current_device() if hasattr(self._module, "current_device") else self.main.index
         return {device for device in self.all if device.index != current}
 
+    def is_capturing_graph(self) -> bool:
+        """Returns whether a CUDA graph is being captured, during which nothing of ours may touch the device."""
+        module = self._module
+        return (
+            hasattr(module, "is_current_stream_capturing")
+            and module.is_initialized()
+            and module.is_current_stream_capturing()
+        )
+
+    def capacity_bytes(self) -> int | None:
+        """Returns all the memory that an accelerator offers, which is a little less than its nominal size."""
+        return min(self._module.mem_get_info(each)[1] for each in self.all) if self._tells_capacity else None
+
+    @property
+    def _tells_capacity(self) -> bool:
+        return self.reports_memory and hasattr(self._module, "mem_get_info")
+
     def synchronize(self) -> None:
-        for device in self.all if hasattr(self._module, "synchronize") else ():
+        """Waits for all queued work, unless a graph is being captured."""
+        for device in self.all if hasattr(self._module, "synchronize") and not self.is_capturing_graph() else ():
             self._module.synchronize(*[device] * (device.type != "mps"))
 
     def allocator(self) -> Allocator | None:
-        """Does not wait for the device."""
+        """Returns the figures of an accelerator's allocator, without waiting for the device."""
         if not (self.is_accelerator and self.reports_memory):
             return None
         if not (figures := self._module.memory_stats_as_nested_dict(self.main)):
@@ -83,9 +102,9 @@ class Device:
         return min(at_most, max(free, default=0))
 
     def foreign_bytes(self) -> int | None:
-        """What is in use outside torch's allocator: the context, libraries and other processes."""
+        """Returns what is in use outside torch's allocator: the context, libraries and other processes."""
         allocator = self.allocator()
-        if allocator is None or not hasattr(self._module, "mem_get_info"):
+        if allocator is None or not self._tells_capacity:
             return None
         free, total = self._module.mem_get_info(self.main)
         return max(0, int(total - free - allocator.reserved))

@@ -5,6 +5,7 @@ That costs about as much as the first reading, so it is done only for the step w
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 from .._events import NODE, OP, Made, Operation, View, classify
@@ -12,9 +13,15 @@ from .kernels import FlatEvents
 
 _ALLOCATORS = {"aten::empty": 0, "aten::empty_strided": 0, "aten::resize_": 1}  # With the position of the size.
 _BY_SIZE = ("aten::new_", "aten::resize_")  # What they allocate does not follow from the tensor that they get.
+_WITH_DIMS = re.compile(
+    r"aten::(index_select|(nan)?(sum|mean|median)|(a|arg)?(max|min)|any|all|prod|logsumexp|(var|std)(_mean)?|mode|"
+    r"count_nonzero|(?P<later>(linalg_vector_)?norm|kthvalue))$"
+)
 
 
 class FlowReader:
+    """Reads one piece. `metadata` is the class of torch's descriptions of tensors."""
+
     def __init__(self, results: Any, flat: FlatEvents, metadata: Any) -> None:
         self._results = results
         self._flat = flat
@@ -22,32 +29,42 @@ class FlowReader:
         self._found: list[Operation] = []
 
     def read(self) -> list[Operation]:
-        """The outermost operators, and those inside them that allocate."""
+        """Returns the outermost operators, those inside them that allocate, and those that may read such a result."""
         pending = [(event, False) for event in self._results.experimental_event_tree()]
         while pending:
             event, in_backward = pending.pop()
             name = event.name
             kind = classify(name)[0]
             if kind == OP or name == "torch::autograd::AccumulateGrad":
-                made = self._allocations(event, name, in_backward)
-                self._found.append(Operation(name, event.start_time_ns, self._views(event), made, in_backward, True))
+                self._add(event, name, self._views(event), self._allocations(event, name, in_backward), in_backward)
             else:
                 pending += [(child, in_backward or kind == NODE) for child in event.children]
         return self._found
 
+    def _add(self, event: Any, name: str, views: list[View], made: list[Made], in_backward: bool) -> None:
+        dims: list[int] = []
+        if made and (match := _WITH_DIMS.match(name)):
+            argument = self._flat.lists_of(event.correlation_id)[2 if match["later"] else 1 :][:1]
+            dims = [dim for each in argument for dim in (each if type(each) is list else [each]) if type(dim) is int]
+        elif made and name == "aten::index":  # torch does not record its list of indices, but it reshapes each.
+            views += [view for child in event.children if child.name == "aten::reshape" for view in self._views(child)]
+        self._found.append(Operation(name, event.start_time_ns, event.end_time_ns, views, made, in_backward, dims))
+
     def _allocations(self, event: Any, name: str, in_backward: bool) -> list[Made]:
-        """Those that no operator further inside accounts for."""
-        made = []
+        """Returns those that no operator further inside accounts for."""
+        made, first = [], len(self._found)
         for child in event.children:
             inner = child.name
             if inner == "[memory]":
                 if (fields := child.extra_fields).alloc_size > 0:
                     made.append(Made(fields.ptr, child.start_time_ns, self._size(event, name)))
-            elif below := self._allocations(child, inner, in_backward):
-                if views := self._views(child):
-                    self._found.append(Operation(inner, child.start_time_ns, views, below, in_backward, False))
-                else:
-                    made += below
+                continue
+            follows_result = len(self._found) > first
+            below = self._allocations(child, inner, in_backward)
+            if (below or follows_result) and (views := self._views(child)):
+                self._add(child, inner, views, below, in_backward)
+            else:
+                made += below
         return made
 
     def _size(self, event: Any, name: str) -> tuple[int, ...] | None:

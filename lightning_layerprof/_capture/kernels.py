@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from .._events import RUNTIME_CALL, Clock, Kernel
+from .._events import RUNTIME_CALL, Kernel, TimeSource
 from .devices import Device
 from .marks import PREFIX
 
@@ -16,12 +16,12 @@ _NO_WORK = ("[memory]", "[OutOfMemory]", "Stream Sync", "Event Sync", "Context S
 
 
 class FlatEvents:
-    def __init__(self, results: Any, device: Device, clock: Clock) -> None:
+    def __init__(self, results: Any, device: Device, clock: TimeSource) -> None:
         self._results = results
         self._device = device
         self.kernels: list[Kernel] = []
         self.foreign_calls: set[int] = set()  # The correlation ids of runtime calls from unrecorded threads.
-        if clock is Clock.KERNELS:
+        if clock is TimeSource.KERNELS:
             self._by_number = self._read_with_kernels()
 
     @cached_property

@@ -13,7 +13,7 @@ import torch
 
 from .. import _events as events
 from .._costs import Role, Tensor, leaf_rule, rule_for
-from .._events import FUSED, LAYER, NODE, OP, OWN, RANGE, Allocation, AnySpan, Clock, Operands, Span, classify
+from .._events import LAYER, NODE, OP, OWN, RANGE, Allocation, AnySpan, Operands, Span, TimeSource, classify
 from .devices import Device
 from .inventory import device_text, dtype_text
 from .kernels import FlatEvents
@@ -34,7 +34,7 @@ class TooManyEventsError(Exception):
 
 @dataclass(slots=True)
 class _Kind:
-    kind: int
+    kind: events.Kind
     detail: Any
     is_view: bool = False
     is_leaf: bool = False  # What it calls cannot change its cost.
@@ -44,15 +44,20 @@ class _Kind:
 
 
 class EventReader:
-    """Reads one window. Each call into torch's objects costs more than all that we do with its result."""
+    """Reads one piece. Each call into torch's objects costs more than all that we do with its result."""
 
-    def __init__(self, results: Any, private: Any, marks: Marks, device: Device, clock: Clock, room: int) -> None:
-        self._results = results
+    def __init__(
+        self, results: Any, private: Any, marks: Marks, device: Device, clock: TimeSource, room: int, has_shapes: bool
+    ) -> None:
+        self.results = results
+        self._has_shapes = has_shapes
+        self._first_room = room
+        self.marked: dict[str, AnySpan] = {}
         self._private = private
         self._meanings = marks.meanings
         self._only_cpu = not device.is_accelerator and not torch.cuda.is_initialized()
-        self._has_runtime_events = clock is Clock.KERNELS
-        self._has_device_events = clock is Clock.EVENTS
+        self._has_runtime_events = clock is TimeSource.KERNELS
+        self._has_device_events = clock is TimeSource.EVENTS
         self._kinds: dict[str, _Kind] = {}
         self._reads_all = self._saw_interception = False
         self.flat = FlatEvents(results, device, clock)
@@ -62,10 +67,14 @@ class EventReader:
         self.elapsed: dict[AnySpan, int] = {}
         self.allocating_devices = {"cpu"}
 
+    @property
+    def events(self) -> int:
+        return self._first_room - self.room
+
     def read(self, all_operators: bool) -> bool:
         """What lies below a leaf operator is skipped, unless it may be the real work. Returns whether it was read."""
         self._reads_all, room = all_operators, self.room
-        for event in self._results.experimental_event_tree():
+        for event in self.results.experimental_event_tree():
             self._read_flat([event], event.start_tid, None, False)
         if self.room < 0:
             raise TooManyEventsError
@@ -95,6 +104,8 @@ class EventReader:
                 continue
             span = Span(about.kind, name, event.start_time_ns, event.end_time_ns, thread, about.detail)
             spans.append(span)
+            if name in self._meanings:
+                self.marked[name], span.name = span, self._meanings[name].name or name
             if self._has_device_events and not about.is_view:
                 self.elapsed[span] = self.flat.elapsed_ns(event.correlation_id)
             if span.kind == OP:
@@ -127,9 +138,7 @@ class EventReader:
     def _read_range(self, span: AnySpan, event: Any, in_node: bool, in_model: bool) -> bool:
         """Returns whether operators below it are the model's own work, and so cannot be work on a parameter."""
         kind, name = span.kind, span.name
-        if kind == FUSED:
-            span.name = self._meanings[name].name
-        elif kind == events.TRANSFER:
+        if kind == events.TRANSFER:
             self.transfers.append((span.start, span.end))
             span.kind = RANGE
         elif kind in (NODE, RANGE):
@@ -230,6 +239,8 @@ class EventReader:
         return Allocation(event.start_time_ns, thread, fields.ptr, fields.alloc_size, device, fields.total_allocated)
 
     def _read_operands(self, span: AnySpan, event: Any, fields: Any, about: _Kind, with_target: bool) -> None:
+        if not self._has_shapes:
+            return
         inputs, metadata = fields.inputs, self._private.TensorMetadata
         if with_target and inputs and type(inputs[0]) is metadata:
             span.target = inputs[0].impl_ptr, inputs[0].storage_data_ptr

@@ -6,70 +6,28 @@ fast paths that look for hooks stay on; a layer's own hooks count as its work; a
 
 from __future__ import annotations
 
-import contextlib
-import dataclasses
 import threading
-from collections import UserDict
 from collections.abc import Callable, Mapping
-from itertools import islice
 from time import perf_counter_ns
 from typing import Any
 
 import torch
 from torch import nn
 
-from .._data.records import OUTPUT, RAGGED, Shapes
+from .._data.records import OUTPUT
 from .._events import LAYER, OWN, Call
 from .._torch import dynamo
 from .._torch.modules import without_compile_wrapper
+from .._torch.nested import shapes_of, tensors_in
 from .._torch.tensors import PLAIN_TENSORS
 from .attachments import Attachments
 from .inventory import device_text
-from .marks import Marks
+from .marks import Marks, Meaning
 from .tensor_stats import TensorStats
-
-_MAX_TENSORS = 16
-_MAX_ITEMS = 64
-_MAX_DEPTH = 4
-
-
-def tensors_in(value: object, found: list[torch.Tensor] | None = None, depth: int = 0) -> list[torch.Tensor]:
-    found = [] if found is None else found
-    if isinstance(value, torch.Tensor):
-        if len(found) < _MAX_TENSORS:
-            found.append(value)
-    elif depth < _MAX_DEPTH:
-        for item in _items(value)[:_MAX_ITEMS]:
-            tensors_in(item, found, depth + 1)
-    return found
-
-
-def shapes_of(tensors: list[torch.Tensor]) -> Shapes:
-    return tuple([_nested_shape(tensor) if tensor.is_nested else tuple(tensor.shape) for tensor in tensors])
-
-
-def _nested_shape(tensor: torch.Tensor) -> tuple[int, ...]:
-    sizes = [RAGGED] * tensor.dim()
-    for axis in range(len(sizes)):
-        with contextlib.suppress(RuntimeError):  # The strided layout refuses a ragged axis. The jagged has a symbol.
-            sizes[axis] = size if type(size := tensor.size(axis)) is int else RAGGED
-    return tuple(sizes)
-
-
-def _items(value: object) -> list[object] | tuple[object, ...]:
-    if isinstance(value, tuple | list):
-        return value
-    # Only what is stored: another mapping's lookup is the user's code, which may do anything.
-    stored = value.data if isinstance(value, UserDict) else value
-    if isinstance(stored, dict):
-        return list(islice(dict.values(stored), _MAX_ITEMS))
-    if dataclasses.is_dataclass(value):
-        return [getattr(value, field.name, None) for field in dataclasses.fields(value)]
-    return ()
 
 
 def _addresses(tensors: list[torch.Tensor]) -> list[int]:
-    """Of their storages, where they have any."""
+    """Returns the addresses of their storages, where they have any."""
     try:
         return [t.data_ptr() - int(t.storage_offset()) * t.element_size() for t in tensors if type(t) is torch.Tensor]
     except RuntimeError:
@@ -82,29 +40,38 @@ class _Stack(threading.local):
 
 
 class LayerCalls:
+    """Wraps `Module.__call__` for one capture.
+
+    Args:
+        layer_of: Each layer's index, by the id of its module.
+        private: torch's private names for recording.
+        marks: Opens the ranges.
+        stats: Gets each layer's outputs, if they are wanted.
+        before_call: Gets the layer and its input tensors. It may cut or abandon the recording.
+    """
+
     def __init__(
         self,
         layer_of: Mapping[int, int],
         private: Any,
         marks: Marks,
         stats: TensorStats | None,
-        check_size: Callable[[], None],
-        on_error: Callable[[Exception], None],
+        before_call: Callable[[int, list[torch.Tensor]], None],
     ) -> None:
         self._layer_of = layer_of
         self._private = private
         self._marks = marks
         self._stats = stats
-        self._check_size = check_size
-        self._on_error = on_error
+        self._before_call = before_call
         self.running = _Stack()
-        self.attached = self.saw_subclass = False
+        self.attached = self.saw_subclass = self.saw_data_parallel = False
         self.devices: dict[int, str] = {}
         self.on_other_threads: set[int] = set()
 
     def attach(self, attachments: Attachments) -> None:
+        """Puts the wrapper on. It comes off with the attachments."""
         original, is_compiling = nn.Module.__call__, torch.compiler.is_dynamo_compiling
-        enter, leave = attachments.shelter(self._enter), attachments.shelter(self._leave)
+        enter, leave = attachments.guard(self._enter), attachments.guard(self._leave)
 
         # A model that is compiled during the step holds on to this function.
         @dynamo.never_compiled
@@ -120,22 +87,30 @@ class LayerCalls:
             try:
                 output = original(module, *args, **kwargs)
             except BaseException:
-                leave(call, key, None)
+                leave(key, None)
                 raise
             ended = perf_counter_ns()
-            leave(call, key, output)
+            leave(key, output)
             call.inner_ns += ended - began
             call.outer_ns = perf_counter_ns() - arrived
             return output
 
         self.attached = True
-        attachments.guarded.replace(nn.Module, "__call__", call_layer)
+        attachments.hidden_from_dynamo.replace(nn.Module, "__call__", call_layer)
 
     def detach(self) -> None:
+        """Lets every call pass, as someone may have kept the wrapper."""
         self.attached = False
 
+    def continued(self, still_open: dict[str, Meaning]) -> dict[str, Meaning]:
+        """Returns the ranges that were open at a cut, with a new record for each running call."""
+        sequence = self._private.get_sequence_nr()
+        new = {id(call): Call(call.layer, (sequence, sequence)) for call in self.running.calls}
+        self.running.calls[:] = new.values()
+        return {key: its._replace(detail=new.get(id(its.detail), its.detail)) for key, its in still_open.items()}
+
     def unseen_calls(self) -> tuple[Call, ...]:
-        """The layers that are running now, but were called from compiled code, where nothing of ours is attached."""
+        """Returns the layers that are running now, but were called from compiled code, where we see no call."""
         calls = []
         for frame_locals in dynamo.module_calls_on_stack(stop_at="call_layer"):
             layer = self._layer_of.get(id(frame_locals["self"]))
@@ -145,49 +120,41 @@ class LayerCalls:
         return tuple(calls)
 
     def _enter(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Call, str] | None:
-        try:
-            layer = self._layer_of.get(id(module))
-            if layer is None:
-                layer = self._layer_of.get(id(without_compile_wrapper(module)))
-            if layer is None or not self.attached or self._is_no_call(module, layer):
-                return None
-            if not self._private.profiler_enabled():
-                self.on_other_threads.add(layer)
-                return None
-            self._check_size()
-            if not self.attached:
-                return None
-            inputs = tensors_in(kwargs, tensors_in(args)) if kwargs else tensors_in(args)
-            first = self._private.get_sequence_nr()
-            call = Call(layer, (first, first), shapes_of(inputs))
-            if inputs:
-                call.input_addresses = _addresses(inputs)
-                self.saw_subclass |= type(inputs[0]) not in PLAIN_TENSORS
-                self.devices[layer] = device_text(inputs[0].device)
-            self.running.calls.append(call)
-            return call, self._marks.open(LAYER, call)
-        except Exception as error:
-            self._on_error(error)
+        layer = self._layer_of.get(id(module))
+        if layer is None:
+            self.saw_data_parallel |= isinstance(module, nn.DataParallel) and len(module.device_ids) > 1
+            layer = self._layer_of.get(id(without_compile_wrapper(module)))
+        if layer is None or not self.attached or self._is_no_call(module, layer):
             return None
+        if not self._private.profiler_enabled():
+            self.on_other_threads.add(layer)
+            return None
+        inputs = tensors_in(kwargs, tensors_in(args)) if kwargs else tensors_in(args)
+        self._before_call(layer, inputs)
+        if not self.attached:
+            return None
+        first = self._private.get_sequence_nr()
+        call = Call(layer, (first, first), shapes_of(inputs))
+        if inputs:
+            call.input_addresses = _addresses(inputs)
+            self.saw_subclass |= type(inputs[0]) not in PLAIN_TENSORS
+            self.devices[layer] = device_text(inputs[0].device)
+        self.running.calls.append(call)
+        return call, self._marks.open(LAYER, call)
 
     def _is_no_call(self, module: nn.Module, layer: int) -> bool:
         # To run `training_step` inside DDP, Lightning calls the module with a stand-in for `forward`.
         redirected = layer == 0 and getattr(vars(module).get("forward"), "__name__", "") == "wrapped_forward"
         return redirected or bool(torch.jit.is_tracing())  # type: ignore[attr-defined, no-untyped-call]
 
-    def _leave(self, call: Call, key: str, output: object) -> None:
-        try:
-            self.running.calls.pop()
-            call.sequences = call.sequences and (call.sequences[0], self._private.get_sequence_nr())
-            outputs = tensors_in(output)
-            if self._stats is not None and self.attached and self._private.current_graph_task_id() == -1:
-                own, began = self._marks.open(OWN), perf_counter_ns()
-                self._stats.add(call.layer, OUTPUT, [tensor for tensor in outputs if not tensor.is_nested])
-                call.inner_ns = perf_counter_ns() - began  # Its own range leaves it out already.
-                self._marks.close(own)
-            self._marks.close(key)
-            call.outputs = shapes_of(outputs)
-            if self.attached:
-                self._check_size()
-        except Exception as error:
-            self._on_error(error)
+    def _leave(self, key: str, output: object) -> None:
+        call = self.running.calls.pop()
+        call.sequences = call.sequences and (call.sequences[0], self._private.get_sequence_nr())
+        outputs = tensors_in(output)
+        if self._stats is not None and self.attached and self._private.current_graph_task_id() == -1:
+            own, began = self._marks.open(OWN), perf_counter_ns()
+            self._stats.add(call.layer, OUTPUT, [tensor for tensor in outputs if not tensor.is_nested])
+            call.inner_ns = perf_counter_ns() - began  # Its own range leaves it out already.
+            self._marks.close(own)
+        self._marks.close(key)
+        call.outputs = shapes_of(outputs)

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-import gc
 import os
 import sys
 import sysconfig
 import threading
+import traceback
+from collections.abc import Callable
 from functools import lru_cache
 from time import perf_counter_ns
 from types import FrameType
 
 from .._events import Tick
+from .heap import without_garbage_collection
 
 _SHORTEST_PAUSE_S, _LONGEST_PAUSE_S = 0.002, 0.01
 _MOST_TICKS = 100_000
@@ -30,38 +32,43 @@ def _rank_of(path: str) -> int:
     return _FRAMEWORK if path.startswith((sysconfig.get_path("stdlib"), "<frozen")) else _USERS
 
 
-class LineWatch:
-    """Runs from its construction to `stop`. The ticks' times are those of `perf_counter_ns`."""
+def frames_now() -> set[tuple[int, int]]:
+    """Returns the identity and position of each running frame."""
+    return {(id(frame), frame.f_lasti) for frame, _ in traceback.walk_stack(sys._getframe())}
 
-    def __init__(self, ticks: list[Tick]) -> None:
+
+class LineWatch:
+    """Runs from its construction to `stop`.
+
+    Args:
+        ticks: The list that gets what it sees, with the times of `perf_counter_ns`.
+        outside: `frames_now` as the step began. One that has not moved since, such as `fit`'s caller, explains nothing.
+        on_look: Gets the name of the innermost function after each look, on the watching thread.
+    """
+
+    def __init__(self, ticks: list[Tick], outside: set[tuple[int, int]], on_look: Callable[[str | None], None]) -> None:
         self._ticks = ticks
+        self._at_start = outside
+        self._on_look = on_look
         self._watched = threading.get_ident()
-        # A frame that has not moved since, such as the one that called `fit`, explains nothing.
-        self._at_start = set()
-        frame: FrameType | None = sys._getframe()
-        while frame is not None:
-            self._at_start.add((id(frame), frame.f_lasti))
-            frame = frame.f_back
         self._running = threading.Lock()
         self._running.acquire()
         self._thread = threading.Thread(target=self._watch, name="layerprof lines", daemon=True)
         self._thread.start()
 
     def stop(self) -> None:
+        """Ends the thread, and waits for it."""
         self._running.release()
         self._thread.join()
 
     def _watch(self) -> None:
         began, pause = perf_counter_ns(), _SHORTEST_PAUSE_S
-        while not self._running.acquire(timeout=pause) and len(self._ticks) < _MOST_TICKS:
+        while not self._running.acquire(timeout=pause):
             # A collection would free the user's tensors on this thread, and can deadlock `_current_frames`.
-            was_enabled = gc.isenabled()
-            gc.disable()
-            try:
-                self._look(sys._current_frames().get(self._watched))
-            finally:
-                if was_enabled:
-                    gc.enable()
+            with without_garbage_collection():
+                self._look(frame := sys._current_frames().get(self._watched))
+                function, frame = frame and frame.f_code.co_name, None
+            self._on_look(function)
             pause = min(max((perf_counter_ns() - began) / 50e9, _SHORTEST_PAUSE_S), _LONGEST_PAUSE_S)
 
     def _look(self, frame: FrameType | None) -> None:
@@ -72,7 +79,7 @@ class LineWatch:
             if (rank := _rank_of(frame.f_code.co_filename)) > best_rank:
                 best, best_rank = frame, rank
             frame = frame.f_back
-        if best is not None:
+        if best is not None and len(self._ticks) < _MOST_TICKS:
             code = best.f_code
             line = f"{os.path.basename(code.co_filename)}:{best.f_lineno}"
             self._ticks.append(Tick(perf_counter_ns(), line, code.co_name))

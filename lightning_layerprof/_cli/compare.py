@@ -8,7 +8,7 @@ from .._analysis.comparison import judge
 from .._outputs.exports.changes import as_json, as_markdown
 from .._outputs.terminal.changes import Changes
 from .._outputs.terminal.console import emit
-from .._profile import load
+from .opening import open_profile
 from .streams import BAD_INPUT, REGRESSION, complain, write_utf8
 
 HELP = "print what changed from one run to another"
@@ -37,9 +37,9 @@ def run(options: argparse.Namespace) -> int:
     for flag, percent in (("--threshold", options.threshold), ("--memory-threshold", options.memory_threshold)):
         if percent is not None and not 0 <= percent < float("inf"):
             raise ValueError(f"{flag} must be a finite number, 0 or more, not {percent}")
-    baseline = load(options.baseline)
+    baseline = open_profile(options.baseline)
     # A pipe can be read only once.
-    current = baseline if options.path == options.baseline else load(options.path)
+    current = baseline if options.path == options.baseline else open_profile(options.path)
     grid = current.compare(baseline)._grid
     verdicts = judge(grid, options.threshold, options.memory_threshold)
     if options.format == "text":

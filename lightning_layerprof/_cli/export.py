@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import argparse
 
-from .._profile import load
-from .._storage.files import find_profile, same_file
+from .._storage.files import same_file
+from .._storage.run_file import find_profiles
+from .opening import open_profile
 from .queries import SOURCE, add_table_options, chosen_table, wants_table
 
 HELP = "write a table, a report or a profile"
@@ -23,9 +24,9 @@ def add_arguments(command: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    if same_file(find_profile(options.path), options.out):
+    if same_file(find_profiles(options.path)[0], options.out):
         raise ValueError(f"{options.out} is the file that is being read; name another")
-    profile, out = load(options.path), options.out.lower()
+    profile, out = open_profile(options.path), options.out.lower()
     whole = out.endswith((".html", ".json")) and not out.endswith(".tree.json")
     (profile if whole and not wants_table(options) and options.rank is None else chosen_table(profile, options)).save(
         options.out

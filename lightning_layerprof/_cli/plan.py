@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 
-from .._profile import load
+from .opening import open_profile
 
 HELP = "predict the memory peak at another batch size, or find what fits"
 
@@ -19,5 +19,5 @@ def add_arguments(command: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     names = ("batch_size", "memory", "checkpoint", "sampled_batch_size")
-    load(options.path).plan(**{name: getattr(options, name) for name in names}).show()
+    open_profile(options.path).plan(**{name: getattr(options, name) for name in names}).show()
     return 0

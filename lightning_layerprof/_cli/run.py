@@ -14,7 +14,7 @@ from dataclasses import fields
 from typing import Any, NoReturn, get_args, get_origin
 
 from .._integrations.launcher.startup import DEFAULT_FOLDER, environment_for
-from .._sampling.options import Options
+from .._sampling.options import AUTO, Options
 
 HELP = "profile a training script without editing it"
 
@@ -70,6 +70,8 @@ def _parsing_of(name: str, annotation: Any) -> dict[str, Any]:
     kind, *others = get_args(annotation) or (annotation,)
 
     def parse(text: str) -> Any:
+        if text == AUTO and name == "every_n_steps":
+            return text
         if is_list:
             return [kind(item) for item in text.split(",") if item]
         return None if text.lower() == "none" and kind is not str and type(None) in others else kind(text)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 
 from .._outputs.terminal.views import VIEWS
-from .._profile import load
+from .opening import open_profile
 from .queries import SOURCE, add_table_options, chosen_table, wants_table
 
 HELP = "print a profile"
@@ -20,7 +20,7 @@ def add_arguments(command: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     if wants_table(options) and options.view not in (None, "table"):
         raise ValueError(f"the table options do not apply to --view {options.view}")
-    profile = load(options.path)
+    profile = open_profile(options.path)
     if wants_table(options):
         chosen_table(profile, options).show()
     else:

@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+import math
+import sys
 from array import array
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from enum import IntEnum
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, TypeAlias
+
+from msgspec import Meta
 
 if TYPE_CHECKING:
     Numbers: TypeAlias = array[Any]
@@ -18,48 +23,128 @@ Columns: TypeAlias = Mapping[str, Numbers]
 Shapes: TypeAlias = tuple[tuple[int, ...], ...]
 RAGGED = -1  # The size of a nested tensor along an axis in which its parts differ.
 
-# An owner is a layer's index or one of these. Being negative, they index the tail of any per-owner array.
-OUTSIDE, DATA_OWNER, COMMUNICATION_OWNER, CALLBACKS_OWNER, IDLE_OWNER, UNATTRIBUTED = range(-6, 0)
+Finite: TypeAlias = Annotated[float, Meta(ge=-sys.float_info.max, le=sys.float_info.max)]
+
+# The values of these enums are part of the file format. Their members are also names of this module, as those of
+# `re.RegexFlag` are, because loops over a million events cannot afford to look each one up in its class.
+
+
+class Bracket(IntEnum):
+    """An owner of costs that is no layer. A layer's number is its index, so these index the tail of the same array."""
+
+    OUTSIDE = -6
+    DATA_OWNER = -5
+    COMMUNICATION_OWNER = -4
+    CALLBACKS_OWNER = -3
+    IDLE_OWNER = -2
+    UNATTRIBUTED = -1
+
+
+OUTSIDE, DATA_OWNER, COMMUNICATION_OWNER, CALLBACKS_OWNER, IDLE_OWNER, UNATTRIBUTED = Bracket
 BRACKETS = ("(outside layers)", "(data)", "(communication)", "(callbacks)", "(idle)", "(unattributed)")
 
-DATA, FORWARD, BACKWARD, RECOMPUTE, OPTIMIZER, COMMUNICATION, CALLBACKS, OTHER, IDLE = range(9)
-PHASES = ("data", "forward", "backward", "recompute", "optimizer", "communication", "callbacks", "other", "idle")
+
+class Phase(IntEnum):
+    """The part of a step in which something happens."""
+
+    DATA = 0
+    FORWARD = 1
+    BACKWARD = 2
+    RECOMPUTE = 3
+    OPTIMIZER = 4
+    COMMUNICATION = 5
+    CALLBACKS = 6
+    OTHER = 7
+    IDLE = 8
+
+
+DATA, FORWARD, BACKWARD, RECOMPUTE, OPTIMIZER, COMMUNICATION, CALLBACKS, OTHER, IDLE = Phase
+PHASES = tuple(phase.name.lower() for phase in Phase)
 MODEL_PHASES = (FORWARD, BACKWARD, RECOMPUTE)
 COUNTED_PHASES = (*MODEL_PHASES, OPTIMIZER)  # Their operators' arithmetic and bytes are counted.
 WAITING_PHASES = (COMMUNICATION, IDLE)
 
-PARAMETERS, BUFFERS, GRADIENTS, OPTIMIZER_STATE, ACTIVATIONS, TEMPORARIES, UNTRACKED = range(7)
-MEMORY_KINDS = ("parameters", "buffers", "gradients", "optimizer state", "activations", "temporaries", "untracked")
 
-WEIGHT, OUTPUT, GRAD = range(3)
-TENSOR_KINDS = ("weight", "output", "grad")
+class MemoryKind(IntEnum):
+    """What a block of memory holds. The kinds before `ACTIVATIONS` are the model's state."""
 
-# Flags of a row of work. The values are part of the file format.
-SHARED = 1  # The time is a share of an operator that served several layers.
-NO_FORMULA = 2  # Some arithmetic was not counted.
-UNKNOWN_MACS = 4
-UNKNOWN_READ = 8
-UNKNOWN_WRITTEN = 16
-ESTIMATED_FLOPS = 32
-LOST_KERNELS = 64
-NO_ARGUMENTS = 128  # With NO_FORMULA: what a formula would need was not recorded, as a note explains.
+    PARAMETERS = 0
+    BUFFERS = 1
+    GRADIENTS = 2
+    OPTIMIZER_STATE = 3
+    ACTIVATIONS = 4
+    TEMPORARIES = 5
+    UNTRACKED = 6
 
-# Flags of an owner.
-OPAQUE = 1  # It ran where no hook can see; an ancestor has its costs.
-UNCOUNTED = 2  # Compiled code may have called it without leaving a trace.
-ON_OTHER_DEVICE = 4  # Its memory is on an accelerator other than the one whose memory is followed.
+
+PARAMETERS, BUFFERS, GRADIENTS, OPTIMIZER_STATE, ACTIVATIONS, TEMPORARIES, UNTRACKED = MemoryKind
+MEMORY_KINDS = tuple(kind.name.lower().replace("_", " ") for kind in MemoryKind)
+
+
+class TensorKind(IntEnum):
+    """The tensors of a layer that `tensor_stats` describes."""
+
+    WEIGHT = 0
+    OUTPUT = 1
+    GRAD = 2
+
+
+WEIGHT, OUTPUT, GRAD = TensorKind
+TENSOR_KINDS = tuple(kind.name.lower() for kind in TensorKind)
+
+
+class WorkFlag(IntEnum):
+    """The bits that say why a row of work is estimated or incomplete."""
+
+    SHARED = 1  # The time is a share of an operator that served several layers.
+    NO_FORMULA = 2  # Some arithmetic was not counted.
+    UNKNOWN_MACS = 4
+    UNKNOWN_READ = 8
+    UNKNOWN_WRITTEN = 16
+    ESTIMATED_FLOPS = 32
+    LOST_KERNELS = 64
+    NO_ARGUMENTS = 128  # With NO_FORMULA: what a formula would need was not recorded, as a note explains.
+
+
+SHARED, NO_FORMULA, UNKNOWN_MACS, UNKNOWN_READ, UNKNOWN_WRITTEN, ESTIMATED_FLOPS, LOST_KERNELS, NO_ARGUMENTS = WorkFlag
+
+
+class OwnerFlag(IntEnum):
+    """The bits that say why some of a layer's figures are unknown."""
+
+    OPAQUE = 1  # It ran where no hook can see, and an ancestor has its costs.
+    UNCOUNTED = 2  # Compiled code may have called it without leaving a trace.
+    ON_OTHER_DEVICE = 4  # Its memory is on an accelerator other than the run's main one.
+
+
+OPAQUE, UNCOUNTED, ON_OTHER_DEVICE = OwnerFlag
+
+
+class StepFlag(IntEnum):
+    """The bits that describe a timed step."""
+
+    SAMPLED = 1
+    SLOW = 2
+    EXPECTED_SLOW = 4  # It warmed up, compiled or began an epoch.
+    KEPT_EXTRA = 8  # Thinning would have dropped it, so it is no part of an unbiased statistic.
+
+
+SAMPLED, SLOW, EXPECTED_SLOW, KEPT_EXTRA = StepFlag
+
+
+class PlaceKind(IntEnum):
+    """The kinds of place in the user's code that time is charged to."""
+
+    LINE = 0
+    CALLBACK = 1
+
+
+LINE, CALLBACK = PlaceKind
 
 TRAIN = "train"
 STAGES = (TRAIN, "validate", "test", "predict")
 CHECKPOINT, PROFILER, REST = "checkpoint", "profiler", "other"  # What else a run's wall time goes to.
 
-# Flags of a step on the clock.
-SAMPLED = 1
-SLOW = 2
-EXPECTED_SLOW = 4  # It warmed up, compiled or began an epoch.
-KEPT_EXTRA = 8  # Thinning would have dropped it, so it is no part of an unbiased statistic.
-
-LINE, CALLBACK = range(2)  # The kinds of place.
 PRODUCT_DTYPES = ("", "float32", "bfloat16", "float16", "float64", "float8", "int8", "complex64", "complex128", "other")
 
 
@@ -74,6 +159,11 @@ def floats(values: Iterable[float]) -> Numbers:
 def columns_of(names: Sequence[str], rows: Sequence[Sequence[int]]) -> dict[str, Numbers]:
     columns = zip(*rows, strict=True) if rows else [()] * len(names)
     return {name: integers(column) for name, column in zip(names, columns, strict=True)}
+
+
+def batch_length(batch: Shapes) -> int:
+    """Returns a number that grows with the size of each example in a batch, and not with how many there are."""
+    return math.prod([size for shape in batch for size in shape[1:] if size > 0])
 
 
 class Layer(NamedTuple):
@@ -94,6 +184,8 @@ class Parameter(NamedTuple):
 
 @dataclass(frozen=True)
 class Model:
+    """The tree of layers, in which a parent comes before its children, and their parameters."""
+
     layers: tuple[Layer, ...]
     parameters: tuple[Parameter, ...] | None  # None for a trace file, which does not name them.
 
@@ -108,12 +200,11 @@ class Facts:
 
     wall_ns: int | None = None
     unprofiled_ns: int | None = None  # Of the unsampled steps just before it.
-    cpu_percent: float | None = None
+    cpu_percent: Finite | None = None
     rss_bytes: int | None = None
     peak_bytes: int | None = None
     peak_phase: int | None = None
     activation_bytes: int | None = None
-    peak_without_activations: int | None = None  # Only format version 1 has it.
     reserved_bytes: int | None = None  # The most that an accelerator's allocator has held.
     foreign_bytes: int | None = None  # In use on that device outside torch's allocator.
     overlap_ns: int | None = None
@@ -123,6 +214,8 @@ class Facts:
     data_measured: bool = False
     time_estimated: bool = False
     operators_merged: bool = False
+    skipped_update: bool = False  # The gradients were computed, but no optimizer stepped.
+    has_unseen_threads: bool = False  # Some layers ran on threads that torch does not record.
 
 
 @dataclass(frozen=True)
@@ -145,7 +238,7 @@ class Sample:
     tensors: Columns = field(default_factory=dict)  # A row per (owner, tensor kind).
     notes: tuple[str, ...] = ()
     stage: str = TRAIN
-    slow: bool = False  # Taken in a stall, and so no part of any mean.
+    is_extra: bool = False  # Taken off the schedule, for a stall or a larger batch, and so no part of any mean.
     batch: Shapes = ()
     texts: tuple[str, ...] = ()  # What `places` and `labels` refer to.
     places: Columns = field(default_factory=dict)  # A row per (line of code or callback, owner).
@@ -157,13 +250,24 @@ LISTS = ("model", "ops", "shapes", "notes", "batch", "texts")
 
 
 @dataclass(frozen=True)
+class SeenBatch:
+    """The shapes of a batch that the timer saw, and the step that had it."""
+
+    step: int
+    shapes: Shapes
+
+
+@dataclass(frozen=True)
 class Timing:
-    """What the clock knows of the whole run."""
+    """What the step timer knows of the whole run."""
 
     steps: Columns = field(default_factory=dict)  # A row per step, until thinning sets in.
-    stride: int = 1  # Thinning has kept one step in so many.
+    stride: Annotated[int, Meta(ge=1)] = 1  # Thinning has kept one step in so many.
     stage_ns: Mapping[str, int] = field(default_factory=dict)
     stage_steps: Mapping[str, int] = field(default_factory=dict)
+    # By stage, as `batch_length` has it: of all steps, and of the sampled ones.
+    longest_batch: Mapping[str, SeenBatch] = field(default_factory=dict)
+    longest_sampled_batch: Mapping[str, SeenBatch] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -174,26 +278,34 @@ class Footprint:
     model: Model
     facts: Facts
     batch: Shapes
-    moments: int  # How many allocations and frees the step had.
+    moments: Annotated[int, Meta(ge=1, le=10**8)]  # How many allocations and frees the step had.
     blocks: Columns
     calls: Columns
     inputs: Columns  # A row per (call, block that it was given).
     phases: Columns  # A row per stretch of one phase.
+    # The power of the batch size that each block grows with, at least and at most. There is a column for each number
+    # that the batch size may be, and none in a footprint of format version 2.
+    least_growth: Columns = field(default_factory=dict)
+    most_growth: Columns = field(default_factory=dict)
+    devices: tuple[str, ...] = ()  # What the blocks' `device` column refers to.
+    uncounted_bytes: int = 0  # Tensors that grow with the batch, but that are older than the step and in no block.
 
 
-FOOTPRINT_TABLES = ("blocks", "calls", "inputs", "phases")
+FOOTPRINT_TABLES = ("blocks", "calls", "inputs", "phases", "least_growth", "most_growth")
 
 
 @dataclass(frozen=True)
 class Ceilings:
     """The best that the device was measured to do."""
 
-    flops_per_s: Mapping[str, float]  # Of matrix products, by dtype.
-    bytes_per_s: float
+    flops_per_s: Mapping[str, Finite]  # Of matrix products, by dtype.
+    bytes_per_s: Finite
 
 
 @dataclass(frozen=True)
 class OutOfMemory:
+    """Where a run ran out of memory, and what held the memory then."""
+
     step: int | None
     stage: str
     phase: str | None
@@ -207,15 +319,21 @@ class OutOfMemory:
 
 @dataclass(frozen=True)
 class Run:
+    """What is known of a run apart from its steps."""
+
+    id: str | None = None  # Tells this run's profile from another's. A resumed run keeps it.
     device: str = "cpu"
     device_name: str | None = None
-    peak_flops: float | None = None
+    capacity_bytes: int | None = None  # Of the accelerator.
+    peak_flops: Finite | None = None
     torch_version: str | None = None
     world_size: int = 1
     samples_taken: int = 0  # In training. More than are kept, once a long run has been thinned.
     skipped: tuple[tuple[int, str], ...] = ()  # The latest steps that were due but not kept, and why.
     notes: tuple[str, ...] = ()
-    every_n_steps: int | None = None
+    why_no_sample: str | None = None  # The end of the sentence "No sample, as ...".
+    checkpoints: tuple[str, ...] = ()  # Fingerprints of the latest that a Hugging Face Trainer saved.
+    every_n_steps: int | None = None  # None if it is automatic, too.
     ceilings: Ceilings | None = None
     setup_ns: int = 0  # The part of our time that more samples would not add to: measuring the ceilings.
     out_of_memory: OutOfMemory | None = None
@@ -223,6 +341,8 @@ class Run:
 
 @dataclass(frozen=True)
 class ProfileData:
+    """All that a profile stores."""
+
     run: Run = field(default_factory=Run)
     samples: tuple[Sample, ...] = ()  # By rank, then stage, then step.
     timing: Timing = field(default_factory=Timing)
@@ -242,12 +362,12 @@ class ProfileData:
         return [stage for stage in STAGES if stage in sampled]
 
     def select(self, rank: int | None = None, step: int | None = None, stage: str | None = None) -> ProfileData:
-        """One stage, by default the first. A slow sample is there only if nothing else was asked for."""
+        """One stage, by default the first. Extra samples are left out, unless `step` names one or they are all."""
         if rank is not None and self.samples and rank not in self.ranks:
             raise ValueError(f"rank={rank!r} has no samples; the ranks are {self.ranks}")
         stage = stage or next(iter(self.stages), TRAIN)
         samples = [s for s in self.samples if s.stage == stage and rank in (None, s.rank) and step in (None, s.step)]
         if step is not None and not samples:
             raise ValueError(f"step={step!r} was not sampled; see Profile.steps")
-        scheduled = [sample for sample in samples if not sample.slow]
+        scheduled = [sample for sample in samples if not sample.is_extra]
         return replace(self, samples=tuple(scheduled if scheduled and step is None else samples))

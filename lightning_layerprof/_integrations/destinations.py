@@ -12,22 +12,18 @@ from .._storage.files import is_remote
 
 
 def is_a(value: object, class_name: str) -> bool:
-    """By name, as `isinstance` fails across Lightning's two packages, and needs an import."""
+    """Tests a class by name, as `isinstance` fails across Lightning's two packages, and needs an import."""
     return any(kind.__name__ == class_name for kind in type(value).__mro__)
 
 
 def rank_and_world_size() -> tuple[int, int]:
+    """Returns those of the default process group, or 0 and 1 without one."""
     group = torch.distributed
     return (group.get_rank(), group.get_world_size()) if group.is_available() and group.is_initialized() else (0, 1)
 
 
-def needs_event_file(folder: str | None, board_folders: Sequence[str]) -> bool:
-    """TensorBoard follows only one growing event file in a folder, so we share the trainer's."""
-    return folder is None or all(os.path.abspath(its) != os.path.abspath(folder) for its in board_folders)
-
-
 def summary_writer(folder: str, get_writer: Callable[[], Any]) -> Callable[[Sequence[tuple[int, Any]]], None]:
-    """Writes through a trainer's own `SummaryWriter`."""
+    """Returns a function that writes summaries through a trainer's own `SummaryWriter`."""
 
     def add_summaries(summaries: Sequence[tuple[int, Any]]) -> None:
         is_local, writer = not is_remote(folder), get_writer()

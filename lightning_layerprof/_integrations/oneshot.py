@@ -14,15 +14,19 @@ import torch
 from torch import nn
 
 from .._capture.devices import Device
-from .._capture.layer_calls import tensors_in
-from .._data.records import Timing
+from .._capture.probes import transforms
+from .._data.records import ProfileData, Timing
 from .._outputs.terminal.console import progress_when_slow
 from .._profile import Profile
+from .._sampling.engine import Engine
 from .._sampling.options import MAX_EVENTS, Options, check_count, check_flag, check_model
-from .._sampling.sampler import Sampler
-from .._sampling.samples import Training
+from .._sampling.training import Training
+from .._torch.nested import tensors_in
 from .._torch.tensors import map_tensors
 from .restoring import left_as_found
+
+# With shapes, a recording keeps all temporaries of torch.func alive. Up to this size that is worth their FLOPs.
+_SMALL_BYTES = 256 * 2**20
 
 
 def profile(
@@ -121,27 +125,39 @@ def profile(
         Device(device).synchronize()
         return time.perf_counter_ns() - began
 
+    def sample(training: Training, warmup: int, repeat: int) -> ProfileData:
+        engine = Engine(options, strict=True)
+        steps = engine.begin_run(training)
+        assert steps is not None
+        try:
+            for step in progress_when_slow(range(-warmup, repeat)):
+                unprofiled_ns = None if device.type == "meta" else timed_run()
+                if step >= 0:
+                    prepared = fresh_arguments()
+                    steps.begin_step(step)
+                    steps.got_batch(prepared)
+                    run(*prepared)
+                    steps.end_step(unprofiled_ns=unprofiled_ns)
+        finally:
+            engine.end_run()
+        return engine.collection.data
+
     if device.type == "meta":
         warmup, repeat = 0, 1
-    sampler = Sampler(options, strict=True)
     with left_as_found(model, device, train, backward):
         if _is_shape(inputs) and any(parameter.is_complex() for parameter in model.parameters()):
             try:  # Only a run can tell: a complex Linear needs complex numbers, and a spectral convolution real ones.
                 timed_run()
             except RuntimeError:
                 arguments = (arguments[0][0] + 0j,), arguments[1]
-        sampler.begin_run(Training(model, device=device, reports_fetches=True))
-        try:
-            for step in progress_when_slow(range(-warmup, repeat)):
-                unprofiled_ns = None if device.type == "meta" else timed_run()
-                if step >= 0:
-                    prepared = fresh_arguments()
-                    sampler.begin_step(step)
-                    run(*prepared)
-                    sampler.end_step(unprofiled_ns=unprofiled_ns)
-        finally:
-            sampler.end_run()
-    return Profile(replace(sampler.collection.data, timing=Timing()))  # These were no steps of a run.
+        data = sample(Training(model, device=device), warmup, repeat)
+        if any(transforms.NOTE in each.notes for each in data.samples) and _allocated(data) <= _SMALL_BYTES:
+            data = sample(Training(model, device=device, has_shapes_in_transforms=True), 0, repeat)
+    return Profile(replace(data, timing=Timing()))  # These were no steps of a run.
+
+
+def _allocated(data: ProfileData) -> int:
+    return max(sum(sample.owners.get("allocated", ())) for sample in data.samples)
 
 
 def _arguments(model: nn.Module, inputs: Any, kwargs: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:

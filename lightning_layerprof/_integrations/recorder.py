@@ -13,23 +13,32 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from .._capture import shelter
 from .._data.columns import check_choice
-from .._data.records import STAGES, TRAIN, ProfileData
-from .._profile import Profile
-from .._sampling.options import Options, check_model, options_of
-from .._sampling.publisher import Destination
-from .._sampling.sampler import Sampler
-from .._sampling.samples import Training
+from .._data.records import STAGES, TRAIN, ProfileData, Run
+from .._sampling.engine import Engine
+from .._sampling.options import check_model
+from .._sampling.training import Destination, Training
+from .._torch import signals
+from .._torch.guard import CallbackGuard
+from .._torch.patches import Patches
+from .adapter import Profiler
 from .destinations import rank_and_world_size
+from .fetches import time_fetches
+from .model_inputs import watch_inputs
 
 
 @dataclass(eq=False, repr=False)
-class Recorder(Options):
-    """Samples the steps of any training loop. It takes the options of `LayerProfiler`, and `optimizer` may be a list.
+class Recorder(Profiler):
+    """Samples the steps of any training loop.
 
     Leaving the outer block, or `close()`, saves the profile and prints the summary. Failing that, it happens when the
     recorder is dropped or the program ends.
+
+    Args:
+        model: The module whose layers get the costs.
+        optimizer: One optimizer or a list. Others are found as they step.
+
+    The other options are those of `LayerProfiler`.
 
     Raises:
         TypeError, ValueError: If an argument is of the wrong type, or out of range.
@@ -55,21 +64,18 @@ class Recorder(Options):
         self._model = model
         # Fabric hands out a wrapper, and the optimizer inside is the one that steps.
         self._optimizers: list[Any] = [getattr(each, "optimizer", each) for each in given]
-        self._sampler = Sampler(options_of(self))
+        guard = CallbackGuard(self._engine.recover)
+        self._patches = Patches(guard), Patches(guard)  # For the fetches, and for the model's inputs.
         self._steps = self._batches = 0
         self._stage = TRAIN
         self._block: weakref.ref[_StepBlock] | None = None
         self._closer: weakref.finalize[..., Recorder] | None = None
 
-    @property
-    def profile(self) -> Profile:
-        """The samples so far."""
-        return Profile(self._sampler.collection.data)
-
     def step(self, stage: str = TRAIN) -> _StepBlock:
         """Wraps one whole step: forward, backward and the optimizer, with all its micro-batches.
 
-        With `stage` as validate, test or predict, it wraps one batch of that stage.
+        Args:
+            stage: With validate, test or predict, the block is one batch of that stage.
         """
         if stage not in STAGES:
             check_choice("stage", stage, STAGES)
@@ -79,9 +85,9 @@ class Recorder(Options):
         """Forgets all samples. Steps count from 0 again, and the warm-up starts anew."""
         self._check_between_steps("Recorder.reset() cannot be called inside a step() block")
         if self._closer is not None and self._closer.detach():
-            self._sampler.end_run()
+            _end_run(self._engine, self._patches, failed=False)
         self._closer, self._steps = None, 0
-        self._sampler.collection.restore(ProfileData())
+        self._engine.collection.restore(ProfileData(Run(id=self._engine.collection.run.id)))
 
     def close(self) -> None:
         """Saves the profile and prints the summary. `profile` stays, and more steps may follow."""
@@ -92,13 +98,14 @@ class Recorder(Options):
         return self
 
     def __exit__(self, kind: type[BaseException] | None = None, error: BaseException | None = None, *_: object) -> None:
-        if error is not None and error.__traceback__ is not None and self._sampler.collection.run.out_of_memory is None:
-            self._sampler.discard_step(error)  # It may have run out of memory between steps.
+        run, is_reported = self._engine.run, self._engine.collection.run.out_of_memory is not None
+        if run is not None and error is not None and error.__traceback__ is not None and not is_reported:
+            run.discard_step(error)  # It may have run out of memory between steps.
         self._close(failed=kind is not None)
 
     def _close(self, failed: bool) -> None:
         if self._closer is not None and self._closer.alive:
-            _finish(self._sampler, os.getpid(), failed)
+            _finish(self._engine, self._patches, os.getpid(), failed)
             self._closer.detach()
         self._closer = self._block = None
 
@@ -108,30 +115,34 @@ class Recorder(Options):
             raise RuntimeError(message)
 
     def _begin_step(self, block: _StepBlock, stage: str) -> None:
-        sampler = self._sampler
         self._block = weakref.ref(block)
         if self._closer is None:
             self._begin_run(stage)
+        if (run := self._engine.run) is None:
+            return
         if stage != self._stage:
-            sampler.end_interlude()
+            run.end_stage()
             self._stage, self._batches = stage, 0
             if stage != TRAIN:
-                sampler.begin_interlude(stage, is_continuous=False)
+                run.begin_stage(stage, is_continuous=False)
         if stage == TRAIN:
             self._steps += 1
-            sampler.begin_step(self._steps - 1)
+            run.begin_step(self._steps - 1)
         else:
             self._batches += 1
-            sampler.begin_batch(self._batches - 1)
+            run.begin_batch(self._batches - 1)
 
     def _begin_run(self, stage: str) -> None:
-        rank, world_size = rank_and_world_size()
-        folder = None if self.dirpath is None else os.fspath(self.dirpath)
-        training = Training(
-            self._model, self._optimizers.copy, None, Destination(folder, rank=rank, world_size=world_size)
+        engine, (rank, world_size) = self._engine, rank_and_world_size()
+        destination = Destination(
+            None if self.dirpath is None else os.fspath(self.dirpath), rank=rank, world_size=world_size
         )
-        self._closer, self._stage = weakref.finalize(self, _finish, self._sampler, os.getpid()), TRAIN
-        self._sampler.begin_run(training, stage, same_schedule=self._steps > 0)
+        training = Training(self._model, self._optimizers.copy, None, destination, steps_done=self._steps)
+        self._closer, self._stage = weakref.finalize(self, _finish, engine, self._patches, os.getpid()), TRAIN
+        if (run := engine.begin_run(training, stage, keeps_schedule=self._steps > 0)) is not None:
+            with engine.errors.reporting("profiler", "take a sample"):
+                time_fetches(self._patches[0], run, engine.collection)
+                watch_inputs(self._patches[1], self._model, run)
 
 
 class _StepBlock(contextlib.ContextDecorator):
@@ -141,31 +152,35 @@ class _StepBlock(contextlib.ContextDecorator):
         self._recorder = recorder
         self._stage = stage
 
-    @shelter.sheltering
+    @signals.deferring
     def __enter__(self) -> None:
         self._recorder._check_between_steps("Recorder.step() blocks cannot be nested")
         try:
             self._recorder._begin_step(self, self._stage)
-            if shelter.waiting:
-                shelter.deliver()
+            if signals.pending:
+                signals.deliver()
         except BaseException as error:
             self.__exit__(type(error), error)
             raise
 
-    @shelter.sheltering
+    @signals.deferring
     def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, *_: object) -> None:
         self._recorder._block = None
         try:
-            if kind is None:
-                self._recorder._sampler.end_step()
-            else:
-                self._recorder._sampler.discard_step(error)
+            if (run := self._recorder._engine.run) is not None:
+                run.end_step() if kind is None else run.discard_step(error)
         finally:
-            if shelter.waiting:
-                shelter.deliver()
+            if signals.pending:
+                signals.deliver()
 
 
-def _finish(sampler: Sampler, process: int, failed: bool = False) -> None:
+def _end_run(engine: Engine, patches: Sequence[Patches], failed: bool) -> None:
+    for each in patches:
+        each.undo()
+    engine.end_run(failed)
+
+
+def _finish(engine: Engine, patches: Sequence[Patches], process: int, failed: bool = False) -> None:
     if os.getpid() == process:  # Not in a forked worker of a DataLoader.
-        sampler.end_run(failed)
-        sampler.show_summary()
+        _end_run(engine, patches, failed)
+        engine.show_summary()

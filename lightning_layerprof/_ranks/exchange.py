@@ -11,7 +11,6 @@ import time
 import zlib
 from collections import deque
 from collections.abc import Iterator
-from datetime import timedelta
 from typing import Any
 
 import numpy as np
@@ -22,17 +21,25 @@ from .._storage.history import coarsened_for
 
 _SLOTS = 8  # Reused in turn, so the store stays small even if rank 0 never looks.
 _DECODED_AT_ONCE = 8  # Ranks. In a larger job the others wait in the store for their turn.
-_KEPT_VERDICTS = 64
-_PATIENCE_FOR_VERDICT = timedelta(seconds=10)
+_KEPT_VERDICTS = 8
 _runs = itertools.count()
 
 
 def next_run_name() -> str:
-    """The same on every rank, as they all start their runs in one order."""
+    """Returns a name that is the same on every rank, as they all start their runs in one order."""
     return f"layerprof/{next(_runs)}"
 
 
 class Exchange:
+    """One rank's end of the exchange.
+
+    Args:
+        store: The process group's store.
+        name: The prefix of this run's keys.
+        rank: This process's rank.
+        world_size: How many ranks there are.
+    """
+
     def __init__(self, store: Any, name: str, rank: int, world_size: int) -> None:
         self._store = store
         self._name = name
@@ -41,13 +48,16 @@ class Exchange:
         self._sent = 0
         self._taken = [0] * world_size
         self._seen = [(0, 0)] * world_size  # Each one's count of samples and their busy time, at our last look.
-        self._verdicts: deque[str] | None = deque()
-        store.add(self._key(rank, "running"), 1)
+        self._verdicts: deque[str] = deque(maxlen=_KEPT_VERDICTS)
+        # torchrun keeps the store when it restarts the workers, with the keys of their last attempt.
+        for part, value in (("sent", "0"), ("busy", "0"), ("running", "1"), *[("verdicts", "")] * (rank == 0)):
+            store.set(self._key(rank, part), value)
 
     def _key(self, rank: int, part: object) -> str:
         return f"{self._name}/{rank}/{part}"
 
     def send(self, sample: Sample) -> None:
+        """Leaves a sample for rank 0."""
         text = file_format.encode(ProfileData(samples=(coarsened_for(self._world_size, sample),)))
         self._store.set(self._key(self._rank, self._sent % _SLOTS), zlib.compress(text.encode(), 1))
         working = ~np.isin(sample.work["phase"], WAITING_PHASES)
@@ -55,10 +65,12 @@ class Exchange:
         self._sent = self._store.add(self._key(self._rank, "sent"), 1)
 
     def receive(self, everyone: bool = False) -> Iterator[Sample]:
-        """Decoding is what costs, so two counters tell which ranks are worth it: the busiest, and the stalest."""
+        """Yields new samples. Decoding is what costs, so a large job's are from the busiest and the stalest ranks."""
         sent, busy = {}, {}
         for rank in range(1, self._world_size):
             count = self._store.add(self._key(rank, "sent"), 0)
+            if count < self._seen[rank][0]:  # What we saw was from before a restart.
+                self._taken[rank], self._seen[rank] = 0, (0, 0)
             if count > self._taken[rank]:
                 sent[rank] = count
             if count > (seen := self._seen[rank])[0]:
@@ -74,21 +86,16 @@ class Exchange:
                 text = zlib.decompress(self._store.get(self._key(rank, number % _SLOTS)))
                 yield from file_format.decode(json.loads(text), f"The sample of rank {rank}").samples
 
-    def agree(self, step: int, verdict: bool) -> bool:
-        """Rank 0's verdict on a step. The others wait for it, as they soon would in the step's own collectives."""
-        key, verdicts, self._verdicts = self._key(0, f"verdict {step}"), self._verdicts, None
-        if verdicts is None:  # It has failed before.
-            return verdict
-        if self._rank:
-            self._store.wait([key], _PATIENCE_FOR_VERDICT)
-            verdict = self._store.get(key) == b"1"
-        else:
-            self._store.set(key, str(int(verdict)))
-            verdicts.append(key)
-            if len(verdicts) > _KEPT_VERDICTS:
-                self._store.delete_key(verdicts.popleft())
-        self._verdicts = verdicts
-        return verdict
+    def announce(self, step: int, verdict: bool) -> None:
+        """On rank 0: leaves its verdict on a step where the others find it."""
+        self._verdicts.append(f"{step} {int(verdict)}")
+        self._store.set(self._key(0, "verdicts"), ",".join(self._verdicts))
+
+    def verdict_on(self, step: int) -> bool | None:
+        """Returns rank 0's verdict on a step, or None if it has announced none. It never waits for rank 0."""
+        key = self._key(0, "verdicts")
+        announced = self._store.get(key).decode().split(",") if self._store.check([key]) else ()
+        return next((verdict for verdict in (True, False) if f"{step} {int(verdict)}" in announced), None)
 
     def finish(self, patience_s: float) -> None:
         """Rank 0 gives the others a little time to send their last sample."""

@@ -6,13 +6,15 @@ import numbers
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields
-from typing import Any
+from typing import Any, Literal
 
 from .._data.columns import check_choice
 from .._data.records import STAGES
 from .._storage.files import absolute
 
 MAX_EVENTS = 1_000_000
+AUTO: Literal["auto"] = "auto"
+EveryNSteps = int | Literal["auto"] | None
 
 
 def check_count(name: str, value: Any, least: int) -> int:
@@ -56,7 +58,7 @@ class Options:
     """What every profiler of a loop can be told.
 
     Args:
-        every_n_steps: The distance between samples. None samples `at_steps` alone.
+        every_n_steps: The steps between samples. auto keeps the overhead within 1%, and None samples `at_steps` alone.
         warmup_steps: The first sample comes after this many steps, also when a run is resumed.
         at_steps: More steps to sample.
         max_overhead: The largest share of the run's time that profiling may take, such as 0.01.
@@ -64,16 +66,16 @@ class Options:
         sample_slow_steps: Takes an extra sample when steps become clearly slower.
         ignore: Name globs, class names or classes of layers to fold into their parent.
         tensor_stats: Adds RMS, minimum, maximum, mean and non-finite counts of weights, outputs and gradients.
-        dirpath: Where the profile is saved. By default, beside the first logger's files.
+        dirpath: The folder in which each run saves its profile. By default, beside the first logger's files.
         summary: Whether to print a summary when the run ends.
-        log_to_csv: Whether a CSVLogger's metrics.csv gets each sample's figures.
+        log_to_csv: Puts each sample's figures into a CSVLogger's metrics.csv, instead of a file beside it.
         cuda_events: Times a GPU with CUDA events, so that CUPTI is never switched on.
         peak_flops: The device's peak FLOP/s, for the `utilization` column.
         compiled_layers: Lets Inductor note in its generated code which layers each kernel came from.
-        max_events: A step with more events than this is dropped.
+        max_events: A sample is dropped if one forward and backward pass has more events than this.
     """
 
-    every_n_steps: int | None = 100
+    every_n_steps: EveryNSteps = AUTO
     warmup_steps: int = 3
     at_steps: Sequence[int] = ()
     max_overhead: float | None = None
@@ -83,14 +85,16 @@ class Options:
     tensor_stats: bool = False
     dirpath: str | os.PathLike[str] | None = None
     summary: bool = True
-    log_to_csv: bool = True
+    log_to_csv: bool = False
     cuda_events: bool = False
     peak_flops: float | None = None
     compiled_layers: bool = True
     max_events: int = MAX_EVENTS
 
     def __post_init__(self) -> None:
-        if self.every_n_steps is not None:
+        if isinstance(self.every_n_steps, str) and self.every_n_steps != AUTO:
+            raise TypeError(f"every_n_steps must be an integer, 'auto' or None, not {self.every_n_steps!r}")
+        if self.every_n_steps is not None and not isinstance(self.every_n_steps, str):
             self.every_n_steps = check_count("every_n_steps", self.every_n_steps, 1)
         self.warmup_steps = check_count("warmup_steps", self.warmup_steps, 0)
         self.max_events = check_count("max_events", self.max_events, 1)
@@ -117,5 +121,5 @@ class Options:
 
 
 def options_of(profiler: Options) -> Options:
-    """Checked, and apart from the profiler that inherits them, which the engine must not keep alive."""
+    """Returns a checked copy of a profiler's options, so that the engine does not keep the profiler alive."""
     return Options(**{field.name: getattr(profiler, field.name) for field in fields(Options)})

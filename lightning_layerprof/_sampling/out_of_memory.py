@@ -11,13 +11,12 @@ import torch
 from torch.optim import Optimizer
 
 from .._analysis.tables.groups import group_names
-from .._attribution.assemble import Attributed
 from .._capture.devices import Device
 from .._capture.inventory import Inventory
-from .._capture.layer_calls import shapes_of, tensors_in
-from .._capture.state import State
+from .._capture.model_state import ModelState
 from .._data.records import ACTIVATIONS, BRACKETS, MEMORY_KINDS, PHASES, TRAIN, Model, OutOfMemory, Sample, Shapes
-from .clock import Step
+from .._torch.nested import shapes_of, tensors_in
+from .timer import Step
 
 _HOLDERS = 8
 _MESSAGES = ("out of memory", "can't allocate memory", "not enough memory")
@@ -25,6 +24,7 @@ _PHASE_OF_PACKAGE = {"torch.autograd": "backward", "torch.optim": "optimizer", "
 
 
 def is_out_of_memory(error: BaseException) -> bool:
+    """Returns whether an allocator of the host or of a device has failed."""
     if isinstance(error, MemoryError | torch.OutOfMemoryError):
         return True
     return isinstance(error, RuntimeError) and any(message in str(error) for message in _MESSAGES)
@@ -36,15 +36,19 @@ def describe(
     inventory: Inventory,
     device: Device,
     optimizers: Sequence[Optimizer],
-    latest: Sample | None,
-    unfinished: Attributed | None,
+    sample: Sample | None,
+    last_operator: tuple[int, int] | None,
 ) -> OutOfMemory:
-    """`unfinished` is the failed step itself, if it was being sampled."""
+    """Returns the report on an error.
+
+    `sample` is of the failed step if that was being sampled, with the owner and phase of its `last_operator`, and
+    otherwise the latest one.
+    """
     model = inventory.describe({}, str(device.main))
     phase, layer, inputs = _whereabouts(error, inventory)
-    if unfinished is not None and unfinished.last_operator is not None and layer is None:
-        layer = unfinished.last_operator[0] if PHASES[unfinished.last_operator[1]] == phase else None
-    by_kind, by_owner = _holdings(inventory, device, optimizers, unfinished.sample if unfinished else latest, model)
+    if last_operator is not None and layer is None:
+        layer = last_operator[0] if PHASES[last_operator[1]] == phase else None
+    by_kind, by_owner = _holdings(inventory, device, optimizers, sample, model)
     holders: Counter[str] = Counter()
     for owner, nbytes in by_owner.items():
         holders[[*group_names(model), *BRACKETS][owner]] += nbytes
@@ -54,7 +58,7 @@ def describe(
         stage=step.stage if step else TRAIN,
         phase=phase,
         layer=None if layer is None else model.owner_names[layer],
-        batch=(step and shapes_of(tensors_in(step.batch))) or inputs,
+        batch=(step and step.batch) or inputs,
         by_kind={MEMORY_KINDS[kind]: nbytes for kind, nbytes in (+by_kind).most_common()},
         holders=dict((+holders).most_common(_HOLDERS)),
         allocated=allocator and allocator.allocated,
@@ -95,8 +99,8 @@ def _holdings(
     """Bytes by kind and by owner: the state as it is now, and the activations as they were in a sample."""
     by_kind: Counter[int] = Counter()
     by_owner: Counter[int] = Counter()
-    state = State(inventory, device.main, lambda *_: None)
-    for _, nbytes, kind, owner in {held[0]: held for held in state.before(optimizers)}.values():
+    state = ModelState(inventory, device, optimizers, lambda *_: None)
+    for _, nbytes, kind, owner, _ in {held.address: held for held in state.before()}.values():
         by_kind[kind] += nbytes
         by_owner[owner] += nbytes
     state.stop_watching()

@@ -1,62 +1,65 @@
-"""Sends each sample where it belongs: to rank 0, to TensorBoard, to loggers and trackers, and to the saved profile."""
+"""The publisher: sends each sample to rank 0, to TensorBoard, to loggers and trackers, and into the saved profile."""
 
 from __future__ import annotations
 
-import contextlib
-import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+import os
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 from .._analysis.analysis import Analysis
 from .._analysis.findings import findings
 from .._data.records import TRAIN, ProfileData, Sample
+from .._outputs.exports.scalars import ScalarsFile
 from .._outputs.tensorboard.event_file import EventFile
 from .._outputs.tensorboard.log import TensorBoardLog, TensorValues
 from .._outputs.terminal import console, summary
 from .._outputs.trackers.results import Results
 from .._ranks.exchange import Exchange, next_run_name
-from .._storage import format as file_format
 from .._storage.collection import Collection
-from .._storage.files import PROFILE_NAME, join, read_json
+from .._storage.run_file import RunFile
 from .._storage.saver import Saver
-from .._torch.names import MissingNameError, look_up, loss_of
-from .faults import Faults
+from .._torch.names import MissingNameError, look_up, note_on_failure
+from .errors import ErrorReporter
+from .training import Destination
 
 _PATIENCE_S = 10.0
 _PATIENCE_AFTER_FAILURE_S = 1.0
 
 
-@dataclass(frozen=True)
-class Destination:
-    folder: str | None = None
-    needs_event_file: bool = True  # False if one of `summary_writers` writes into the folder.
-    summary_writers: Sequence[Callable[[Sequence[tuple[int, Any]]], None]] = ()  # They take steps and summaries.
-    scalar_loggers: Sequence[Callable[[dict[str, float], int], None]] = ()
-    trackers: Sequence[Callable[[Results], None]] = ()  # They get the tables and the report as the run ends.
-    rank: int = 0
-    world_size: int = 1
-
-
 class Publisher:
-    def __init__(self, collection: Collection, destination: Destination, faults: Faults) -> None:
-        self._collection = collection
-        self._destination = destination
-        self._writing = partial(faults.surviving, "output", "write the profile or its logs")
-        self._tracking = partial(faults.surviving, "trackers", "log to a tracker")
-        self._exchanging = partial(faults.surviving, "ranks", "exchange samples between ranks")
+    """Saves and logs the results of one run. Only rank 0 writes, and the other ranks send it their samples.
+
+    Args:
+        collection: The results so far.
+        destination: Where they go.
+        file: The run's own file in the destination's folder, if there is one.
+        errors: Gets what fails. Each output can fail alone.
+        now: The clock, in nanoseconds.
+    """
+
+    def __init__(
+        self,
+        collection: Collection,
+        destination: Destination,
+        file: RunFile | None,
+        errors: ErrorReporter,
+        now: Callable[[], int],
+    ) -> None:
+        self._collection, self._destination, self._file = collection, destination, file
+        self._writing = partial(errors.reporting, "output", "write the profile or its logs")
+        self._tracking = partial(errors.reporting, "trackers", "log to a tracker")
+        self._exchanging = partial(errors.reporting, "ranks", "exchange samples between ranks")
         self._is_main = destination.rank == 0
         self._log = TensorBoardLog()
-        self._writers = list(destination.summary_writers)
-        self._saver: Saver | None = None
+        self._writers, self._scalar_loggers = [*destination.boards.values()], [*destination.scalar_loggers]
+        self._saver = Saver(self._write_profile, now)
+        self._saved_at: str | None = None
         self._exchange: Exchange | None = None
         collection.join(destination.rank, destination.world_size)
-        if self._is_main and destination.folder is not None:
-            on_error = partial(faults.survive, "output", "write the profile or its logs")
-            self._saver = Saver(join(destination.folder, PROFILE_NAME), on_error)
-            if destination.needs_event_file:
-                self._writers.append(EventFile(destination.folder).add_summaries)
+        if file is not None:
+            with self._writing():
+                self._open_folder(file)
         if destination.world_size > 1:
             name = next_run_name()
             with self._exchanging():
@@ -64,27 +67,32 @@ class Publisher:
                     store = look_up("ranks").get_default_store()
                     self._exchange = Exchange(store, name, destination.rank, destination.world_size)
                 except MissingNameError as error:
-                    collection.note(loss_of("ranks", error))
+                    collection.note(note_on_failure("ranks", error))
+        self.decides_for_other_ranks = self._is_main and self._exchange is not None
+        self.is_save_due = self._saver.is_due
 
-    @property
-    def due_at(self) -> float:
-        """When `catch_up` should next be called, on the monotonic clock."""
-        return math.inf if self._saver is None else self._saver.due_at
+    def rewind(self, step: int) -> None:
+        """Forgets the steps from `step` on, which a resumed run does again. Their file is kept beside the new one."""
+        if self._file is not None and any(s.stage == TRAIN and s.step >= step for s in self._collection.data.samples):
+            with self._writing():
+                self._file.keep_copy()
+        self._collection.rewind(step)
 
-    def saved_before(self) -> ProfileData | None:
-        """What an earlier run has left where this one saves."""
-        with contextlib.suppress(OSError, ValueError):
-            if self._saver is not None and file_format.is_profile(document := read_json(self._saver.path)):
-                return file_format.decode(document, self._saver.path)
-        return None
-
-    def agree(self, step: int, verdict: bool) -> bool:
+    def announce(self, step: int, verdict: bool) -> None:
+        """Tells the other ranks whether the budget allows a sample of a step that is soon due."""
         with self._exchanging():
             if self._exchange is not None:
-                return self._exchange.agree(step, verdict)
-        return verdict
+                self._exchange.announce(step, verdict)
+
+    def agree(self, step: int, own_verdict: bool) -> bool:
+        """Returns what rank 0 has announced for a step, or else this rank's own verdict."""
+        with self._exchanging():
+            if self._exchange is not None and (verdict := self._exchange.verdict_on(step)) is not None:
+                return verdict
+        return own_verdict
 
     def publish(self, sample: Sample, tensor_values: TensorValues | None) -> None:
+        """Sends a new sample, which is in the collection already, wherever it belongs."""
         if not self._is_main:
             with self._exchanging():
                 if self._exchange is not None:
@@ -92,52 +100,69 @@ class Publisher:
             return
         self._receive()
         data = self._collection.data
-        if self._saver is not None:
+        if self._file is not None:
             self._saver.offer(data)
             if self._exchange is not None:
                 self._saver.offer(data)  # Once more later, when the others have sent this step.
-        if sample.stage == TRAIN and not sample.slow and (self._writers or self._destination.scalar_loggers):
+        if sample.stage == TRAIN and not sample.is_extra and (self._writers or self._scalar_loggers):
             entry = self._log.entry(Analysis(ProfileData(data.run, (sample,))), tensor_values)
-            self._write([*self._log.step_curve(data.timing), (sample.step, entry.summary)])
-            for log in self._destination.scalar_loggers:
+            self._write_summaries([*self._log.step_curve(data.timing), (sample.step, entry.summary)])
+            for log in self._scalar_loggers:
                 with self._tracking():
                     log(entry.scalars, sample.step)
 
-    def catch_up(self, everyone: bool = False) -> None:
-        self._receive(everyone)
-        data = self._collection.data
-        if self._saver is not None and (data.samples or data.run.notes or data.run.out_of_memory):
-            self._saver.save(data)
+    def save(self, from_every_rank: bool = False) -> None:
+        """Takes what the other ranks have sent, and writes the profile."""
+        self._receive(from_every_rank)
+        if self._file is not None:
+            self._saver.save(self._collection.data)
 
     def finish(self, failed: bool) -> None:
-        exchange = self._exchange
+        """Saves the last samples, and gives the trackers their tables. After a failure, ranks wait only briefly."""
         with self._exchanging():
-            if exchange is not None:
-                exchange.finish(_PATIENCE_AFTER_FAILURE_S if failed else _PATIENCE_S)
-        self.catch_up(everyone=True)
+            if self._exchange is not None:
+                self._exchange.finish(_PATIENCE_AFTER_FAILURE_S if failed else _PATIENCE_S)
+        self.save(from_every_rank=True)
         self._exchange = None
         if self._collection.latest(TRAIN) is not None:
-            self._write(self._log.step_curve(self._collection.log.timing))
+            self._write_summaries(self._log.step_curve(self._collection.log.timing))
         results = Results(self._collection.data)
         for send in self._destination.trackers if results.data.samples else ():
             with self._tracking():
                 send(results)
 
-    def show_summary(self, stage: str, steps_run: int, first_due: int | None) -> None:
+    def show_summary(self, stage: str) -> None:
+        """Prints the summary of a stage. Any rank but 0 prints only its own trouble."""
         data = self._collection.data
         analysis = Analysis(data, stage if stage in data.stages else None)
         if not self._is_main:
             own = [*(f.message for f in findings(analysis) if f.code == "out-of-memory"), *data.run.notes]
             if own:
                 console.emit(summary.lines([f"Rank {self._destination.rank}: {text}" for text in own]))
-        elif analysis.samples:
-            saved = self._saver.path if self._saver is not None and self._saver.succeeded else None
-            console.emit(summary.Summary(analysis, saved))
         else:
-            found = [finding.message for finding in findings(analysis)]
-            console.emit(summary.lines([*found, summary.without_samples(analysis, steps_run, first_due)]))
+            console.emit(
+                summary.Summary(analysis, self._saved_at) if analysis.samples else summary.no_samples(analysis)
+            )
 
-    def _write(self, summaries: list[tuple[int, Any]]) -> None:
+    def _open_folder(self, file: RunFile) -> None:
+        folder = file.claim(self._collection.data)
+        # TensorBoard follows only one growing event file in a folder, so there we share the trainer's.
+        if all(os.path.abspath(board) != os.path.abspath(folder) for board in self._destination.boards):
+            self._writers.append(EventFile(folder).add_summaries)
+        if self._destination.writes_csv:
+            self._scalar_loggers.append(ScalarsFile(folder).add)
+
+    def _write_profile(self, data: ProfileData) -> None:
+        assert self._file is not None
+        self._saved_at = None
+        with self._writing():
+            text = self._file.write(data)
+            self._saved_at = self._file.path
+            for upload in self._destination.uploads:
+                with self._tracking():
+                    upload(text)
+
+    def _write_summaries(self, summaries: list[tuple[int, Any]]) -> None:
         for write in self._writers if summaries else ():
             with self._writing():
                 write(summaries)

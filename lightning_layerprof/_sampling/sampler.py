@@ -1,370 +1,182 @@
-"""Follows a run through its stages and steps: times each step, and samples those that are due."""
+"""Takes the samples of one run, and notes what they show of the device and what went wrong with them."""
 
 from __future__ import annotations
 
-import contextlib
-import functools
-import sys
-import threading
-import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from typing import Concatenate, ParamSpec
+import weakref
+from collections.abc import Callable
 
-from .._capture import session as capture
-from .._capture import shelter
+import torch
+from torch.optim import Optimizer
+
+from .._attribution.footprint import HIGHER, FootprintBuilder
+from .._capture import piece_size
+from .._capture.capture import Settings
+from .._capture.ceilings import ceilings_of
 from .._capture.compile_watch import CompileWatch
-from .._capture.layer_calls import shapes_of, tensors_in
-from .._capture.session import Session
-from .._data.records import EXPECTED_SLOW, PROFILER, REST, SAMPLED, SLOW, TRAIN, Sample
+from .._capture.inventory import Inventory
+from .._capture.reasons import TOO_LARGE, Abandoned
+from .._data.peaks import peak_flops_of
+from .._data.records import ACTIVATIONS, PRODUCT_DTYPES, TRAIN, Sample
+from .._events import TimeSource
 from .._storage.collection import Collection
-from .._torch.names import loss_of
-from .._torch.patches import Patches
-from . import fetches
-from .clock import RunClock, Step
-from .faults import Faults
+from .._torch.tensors import OWN_OPERATORS
+from . import out_of_memory
+from .errors import ErrorReporter
 from .options import Options
-from .out_of_memory import is_out_of_memory
-from .pace import Pace
-from .publisher import Publisher
-from .samples import Samples, Training, without_garbage_collection
-from .schedule import Schedule
+from .policy import Reason
+from .step_sample import UNSCALING, StepSample
+from .timer import Step
+from .training import Training
 
-_P = ParamSpec("_P")
-
-
-def guarded(method: Callable[Concatenate[Sampler, _P], None]) -> Callable[Concatenate[Sampler, _P], None]:
-    """Keeps our errors in, and lets a signal that had to wait out. Does nothing outside a run."""
-
-    @functools.wraps(method)
-    @shelter.sheltering
-    def run(self: Sampler, /, *args: _P.args, **kwargs: _P.kwargs) -> None:
-        try:
-            if self.is_running or method.__name__ in ("begin_run", "show_summary"):
-                method(self, *args, **kwargs)
-        except Exception as error:
-            self.recover(error)
-        finally:
-            if not self.is_recording:
-                shelter.take_down()
-            if shelter.waiting:
-                shelter.deliver()
-
-    return run
-
-
-@dataclass
-class _Interlude:
-    """Validation, a checkpoint or the like. It may interrupt a step, which then waits here."""
-
-    account: str
-    lengths: Sequence[float]
-    between_steps: str
-    interrupted: Step | None
+_GIVE_UP_AFTER = 3  # Samples in a row that failed or were too large.
+_SILENT_TRACER = {
+    TimeSource.KERNELS: "No kernel was traced, most likely because another tool, such as Nsight, holds CUPTI. "
+    "That sample's device time is unknown, and later samples are timed with CUDA events.",
+    TimeSource.EVENTS: "The device's events gave no times, so later samples have the host's times alone.",
+}
 
 
 class Sampler:
-    """Its methods never raise an error of ours, unless the faults are strict."""
+    """Opens and finishes samples, and carries what each has shown over to the next.
 
-    _samples: Samples
-    _clock: RunClock
+    Args:
+        training: What is being trained.
+        options: The user's options.
+        collection: Gets the footprint, the notes and the facts of the device.
+        errors: Gets the warnings.
+        compile_watch: Knows why compiled code may lack a map to its layers.
+        now: The clock.
+    """
 
-    def __init__(self, options: Options, strict: bool = False, now: Callable[[], int] = time.perf_counter_ns) -> None:
-        self.options = options
-        self.collection = Collection()
-        self.faults = Faults(strict)
-        self.now = now
-        self.is_running = False
-        self.step: Step | None = None
-        self.blocked_by: str | None = None  # A reason to take no samples in this run.
-        self.keeps_off_stdout = False  # The summary then goes to stderr.
-        self._publisher: Publisher | None = None
-        self._watch = CompileWatch(self._on_compile, options.compiled_layers)
-        self._patches = Patches()
-        self._schedule = Schedule(options)
-        self._pace = Pace()
-        self._interludes: list[_Interlude] = []
-        self._fetch = Step("", 0)  # What was fetched for the step that comes next.
-        self._loader: object = None
-        self._thread = self._spent_ns = self._steps_run = 0
-        self._stage = TRAIN  # The one that the run is about.
-
-    @property
-    def is_recording(self) -> bool:
-        return self.step is not None and self.step.session is not None and self.step.session.recording
-
-    def expect_run(self, is_expected: bool = True) -> None:
-        """For a loop that is only understood after some steps. What they compile must know its layers too."""
-        if is_expected:
-            self._watch.keep_watching()
-        else:
-            self._watch.close()
-
-    def count_unseen_steps(self, count: int) -> None:
-        """The run began this many steps before `begin_run`. They count as warm-up."""
-        self._schedule.first_step, self._steps_run = 0, count
-
-    @guarded
-    def begin_run(self, training: Training, stage: str = TRAIN, same_schedule: bool = False) -> None:
-        shelter.put_up()
-        if not same_schedule:
-            self._schedule, self._steps_run = Schedule(self.options), 0
-            self.collection.describe(notes=() if stage == TRAIN else self.collection.run.notes)
-        self._pace, self._stage, self._thread = Pace(), stage, threading.get_ident()
-        self.step = self.blocked_by = None
-        self._samples = Samples(training, self.options, self.collection, self.faults, self._watch)
-        self._publisher = Publisher(self.collection, training.destination, self.faults)
-        if stage != TRAIN and not self.collection.data.samples and (earlier := self._publisher.saved_before()):
-            self.collection.restore(earlier)
-        self._clock, self.is_running = RunClock(self.collection, self.now), True
-        self._watch.keep_watching()
-        try:
-            if not training.reports_fetches:
-                fetches.time_fetches(self._patches, shelter.Shelter()(self.waited))
-        except Exception as error:
-            self.collection.note(loss_of(fetches.FEATURE, error))
-
-    @guarded
-    def begin_interlude(self, account: str, lengths: Sequence[float] = (), is_continuous: bool = True) -> None:
-        """`account` is a stage other than training, or CHECKPOINT. `lengths` are those of its loaders."""
-        self._pause()
-        self._interludes.append(_Interlude(account, lengths, account if is_continuous else REST, self.step))
-        self.step = None
-        self._clock.switch(self._between_steps)
-
-    @guarded
-    def end_interlude(self) -> None:
-        if self._interludes:
-            self._drop_step()
-            self.step = self._interludes.pop().interrupted
-            self._clock.switch(self._between_steps)
-
-    @guarded
-    def begin_step(self, number: int, is_epochs_first: bool = False, may_sample: bool = True) -> None:
-        """Of training. If an interlude has interrupted a step, that one goes on."""
-        if self.step is not None and not self.step.is_running:
-            self._run(self.step)
-            return
-        schedule = self._schedule
-        if schedule.first_step is None:
-            schedule.first_step = number
-            self._rewind(number)
-        warms_up = number - schedule.first_step < max(1, self.options.warmup_steps)
-        step = self._new_step(TRAIN, number, warms_up or is_epochs_first)
-        is_due = may_sample and schedule.is_due(number)
-        if is_due and schedule.is_optional(TRAIN, number) and self._publisher is not None:
-            is_due = self._publisher.agree(number, self._is_affordable())
-        if may_sample and not is_due and self._pace.is_stalled and schedule.allows_slow_sample():
-            step.is_extra = is_due = self._is_affordable()
-        self._run(step, is_due)
-
-    @guarded
-    def begin_batch(self, batch: int, loader: int = 0, may_sample: bool = True) -> None:
-        """A step of the stage whose interlude is running."""
-        stage, lengths = self._interludes[-1].account, self._interludes[-1].lengths
-        step = self._new_step(stage, self.collection.log.stage_steps[stage], batch == 0)
-        is_due = may_sample and self._schedule.is_due_in(stage, loader, batch, lengths)
-        self._run(step, is_due and (not self._schedule.is_optional(stage, batch) or self._is_affordable()))
-
-    @guarded
-    def got_batch(self, batch: object) -> None:
-        """The loop must hold it too, until it passes None or ends the step."""
-        if (step := self.step) is not None:
-            step.batch = batch
-            if step.session is not None and not step.batch_shapes:
-                step.batch_shapes = shapes_of(tensors_in(batch))
-
-    def waited(self, ns: int, is_epochs_first: bool = False, loader: object = None) -> None:
-        """For data, inside a step or before it."""
-        if threading.get_ident() != self._thread:
-            return
-        is_inside = self.step is not None and self.step.is_running
-        if not is_inside and loader != self._loader:
-            self._fetch = Step("", 0)  # The earlier batches served something that is no step, such as an evaluation.
-        step, self._loader = self.step if self.step is not None and is_inside else self._fetch, loader
-        step.data_ns = (step.data_ns or 0) + ns
-        step.flags |= EXPECTED_SLOW * is_epochs_first
-
-    @guarded
-    def end_step(self, at: int | None = None, unprofiled_ns: int | None = None) -> None:
-        """`at` is when it ended, if that was not just now."""
-        if (step := self.step) is None:
-            return
-        if step.session is None:
-            step.ns += self._clock.switch(self._between_steps, at) if step.is_running else 0
-            self._log(step)
-        else:
-            with without_garbage_collection():
-                self._finish_sample(step, step.session, unprofiled_ns)
-        self.step = None
-        if self._publisher is not None and time.monotonic() >= self._publisher.due_at:
-            self._clock.switch(PROFILER)
-            self._publisher.catch_up()
-            self._clock.switch(self._between_steps)
-
-    @guarded
-    def discard_step(self, error: BaseException | None = None) -> None:
-        """The step did not run to its end."""
-        if error is not None and is_out_of_memory(error):
-            shelter.put_up()
-            self._samples.report_out_of_memory(error, self.step)
-        self._drop_step()
-        self._clock.switch(self._between_steps)
-
-    def end_run(self, failed: bool = False) -> None:
-        self._detach()
-        try:
-            if self._publisher is not None:
-                self._publisher.finish(failed)
-        except Exception as error:
-            self.recover(error)
-
-    @guarded
-    def show_summary(self) -> None:
-        publisher, self._publisher = self._publisher, None
-        if publisher is not None and self.options.summary:
-            with contextlib.redirect_stdout(sys.stderr if self.keeps_off_stdout else sys.stdout):
-                publisher.show_summary(self._stage, self._steps_run, self._schedule.first_due)
-
-    def recover(self, error: Exception) -> None:
-        if self.is_running:
-            self._samples.count_failure()
-            with contextlib.suppress(Exception):
-                self._drop_step()
-            self._clock.switch(self._between_steps)
-        self.faults.survive("profiler", "take a sample", error)
+    def __init__(
+        self,
+        training: Training,
+        options: Options,
+        collection: Collection,
+        errors: ErrorReporter,
+        compile_watch: CompileWatch,
+        now: Callable[[], int],
+    ) -> None:
+        self._training, self._options, self._collection = training, options, collection
+        self._errors, self._compile_watch, self._now = errors, compile_watch, now
+        self._failures = 0
+        self._avoided = {TimeSource.KERNELS} if options.cuda_events else set()
+        self._seen_optimizers: list[weakref.ref[Optimizer]] = []
+        self._small_stages: set[str] = set()  # Their last sample fitted into one piece.
+        self._missed_peak = False  # The highest peak so far is in a sample that has no footprint.
+        self.device = Inventory(training.model, ()).device(training.device)
+        self.traced_kernels = False
 
     @property
-    def _between_steps(self) -> str:
-        return self._interludes[-1].between_steps if self._interludes else REST
+    def has_given_up(self) -> bool:
+        """Whether so many samples in a row have failed that no more are tried."""
+        return self._failures >= _GIVE_UP_AFTER
 
-    @guarded
-    def _detach(self) -> None:
-        shelter.put_up()
-        try:
-            self._drop_step()
-            while self._interludes:
-                self.step = self._interludes.pop().interrupted
-                self._drop_step()
-            self._clock.switch(REST)
-        finally:
-            self.is_running = False
-            del self._samples  # It holds the model.
-            self._patches.undo()
-            self._watch.close()
+    def open(self, step: Step, reason: Reason) -> StepSample:
+        """Returns a sample whose capture is ready to start."""
+        options, footprint = self._options, self._collection.footprint
+        is_small = step.stage in self._small_stages and reason is not Reason.LARGER
+        settings = Settings(
+            ignore=options.ignore,
+            tensor_stats=options.tensor_stats,
+            max_events=options.max_events,
+            avoided_time_sources=self._avoided,
+            why_unmapped=self._compile_watch.why_unmapped,
+            has_shapes_in_transforms=self._training.has_shapes_in_transforms,
+            is_expected_small=is_small,
+        )
+        expects_peak = footprint is None or not footprint.devices or reason is Reason.LARGER or self._missed_peak
+        peak = 0 if footprint is None or expects_peak else footprint.facts.peak_bytes or 0
+        footprints = FootprintBuilder(peak, expects_peak) if step.stage == TRAIN else None
+        opened = StepSample(self._training, self._optimizers(), settings, reason, footprints, self._now)
+        self.device = opened.capture.device
+        return opened
 
-    def _rewind(self, number: int) -> None:
-        self.collection.rewind(number)
-        # A run that is resumed into the same folder would overwrite the report of why it had ended.
-        earlier = self._publisher.saved_before() if number and self._publisher else None
-        if earlier is not None and self.collection.run.out_of_memory is None:
-            self.collection.describe(out_of_memory=earlier.run.out_of_memory)
+    def finish(self, step: Step, opened: StepSample) -> Sample | None:
+        """Returns the step's sample, or None if there is none. Raises any error of ours that the capture met."""
+        sample, capture = opened.finish(step.number, self._collection.own_rank, step.stage), opened.capture
+        if sample is None:
+            self.report_abandoned(step, capture.why_abandoned or Abandoned.FAILED)
+            if capture.error is not None:
+                raise capture.error
+            return None
+        self._failures, self.traced_kernels = 0, capture.time_source is TimeSource.KERNELS
+        self._seen_optimizers = [weakref.ref(optimizer) for optimizer in capture.model_state.optimizers]
+        is_small = capture.events <= piece_size.USUAL_EVENTS
+        (self._small_stages.add if is_small else self._small_stages.discard)(step.stage)
+        if capture.time_source in _SILENT_TRACER and "ns" not in sample.work:
+            self._avoided.add(capture.time_source)
+            self._errors.warn_once("tracer", _SILENT_TRACER[capture.time_source])
+        if sample.facts.lost_launches:
+            message = f"Some kernels of step {step.number} were not traced; its times are marked."
+            self._errors.warn_once("kernels", message)
+        if sample.facts.skipped_update and UNSCALING in sample.ops:
+            self._collection.note(f"GradScaler skipped the update of step {step.number}, so it has no optimizer work.")
+        if step.stage == TRAIN:
+            with self._errors.reporting("plan", "prepare for plans"):
+                self._keep_footprint(sample, opened)
+        return sample
 
-    def _is_affordable(self) -> bool:
-        self._clock.switch(self._clock.account)
-        return self._schedule.is_affordable(self.collection.log.stage_ns)
+    def describe_device(self, sample: Sample, opened: StepSample) -> None:
+        """Stores what is known of the device. Call it once the step's memory is free again."""
+        device, name = self.device, self.device.name
+        every = self._options.every_n_steps
+        self._collection.describe(
+            device=str(device.main),
+            device_name=name,
+            capacity_bytes=device.capacity_bytes(),
+            peak_flops=self._options.peak_flops or peak_flops_of(name),
+            torch_version=str(torch.__version__),
+            every_n_steps=every if isinstance(every, int) else None,
+        )
+        if opened.capture.time_source is not TimeSource.NONE:
+            opened.capture.attachments.run_or_disable(OWN_OPERATORS, self._measure_ceilings, sample)
 
-    def _new_step(self, stage: str, number: int, is_expected_slow: bool) -> Step:
-        self._drop_step()
-        self._watch.keep_watching()
-        step = self.step = self._fetch
-        self._fetch = Step("", 0)
-        step.stage, step.number = stage, number
-        step.flags |= EXPECTED_SLOW * is_expected_slow
-        if step.data_ns:
-            step.ns = step.ahead_ns = step.data_ns
-            self._clock.move(step.ns, self._clock.account, stage)
-        return step
+    def report_out_of_memory(self, error: BaseException, step: Step | None, opened: StepSample | None) -> None:
+        """Stores where the error came, and what held the memory. `opened` is the step's sample, if it has one."""
+        stage, rank = step.stage if step else TRAIN, self._collection.own_rank
+        unfinished = opened.finish(step.number, rank, stage) if step and opened else None
+        last_operator = opened.attribution.progress.last_operator if opened and unfinished else None
+        inventory, sample = (
+            Inventory(self._training.model, self._options.ignore),
+            unfinished or self._collection.latest(stage),
+        )
+        report = out_of_memory.describe(error, step, inventory, self.device, self._optimizers(), sample, last_operator)
+        self._collection.describe(out_of_memory=report)
 
-    def _run(self, step: Step, is_due: bool = False) -> None:
-        if is_due and self.blocked_by:
-            self._samples.report_dropped(step, self.blocked_by)
-        elif step.session is not None or (is_due and not self._samples.has_given_up):
-            shelter.put_up()
-            self._clock.switch(step.stage)
-            self._samples.device.synchronize()  # What is still queued is not our cost.
-            self._pace.first_sample_begins(self._clock.switch(PROFILER))
-            with without_garbage_collection():
-                if step.session is None:
-                    self._spent_ns = self.collection.log.stage_ns[PROFILER]
-                    step.session = self._samples.open()
-                    self._schedule.took(step.stage, step.is_extra)
-                step.session.start(self._samples.training.opening_phase)
-        step.is_running = True
-        self._clock.switch(step.stage)
+    def report_abandoned(self, step: Step, reason: Abandoned) -> None:
+        """Notes that a step gave no sample, and warns where the user can do something about it."""
+        self._collection.skip(step.number, reason.value if step.stage == TRAIN else f"{reason.value} ({step.stage})")
+        if reason is Abandoned.OTHER_PROFILER:
+            self._errors.warn_once(reason.name, "Another profiler is active, so no samples are taken while it runs.")
+        elif reason in TOO_LARGE:
+            self.count_failure()
+            limit = f"it has over max_events={self._options.max_events:,} events"
+            why = limit if reason is Abandoned.TOO_MANY_EVENTS else reason.value
+            self._errors.warn_once(reason.name, f"Step {step.number} was dropped: {why}.")
 
-    def _pause(self) -> None:
-        if (step := self.step) is not None and step.is_running:
-            step.is_running = False
-            step.ns += self._clock.switch(PROFILER)
-            if step.session is not None:
-                shelter.put_up()
-                step.session.stop()
+    def count_failure(self) -> None:
+        """Takes in a sample that has failed."""
+        self._failures += 1
+        if self._failures == _GIVE_UP_AFTER:
+            self._collection.note(f"Sampling stopped after {_GIVE_UP_AFTER} failures in a row.")
 
-    def _finish_sample(self, step: Step, session: Session, unprofiled_ns: int | None) -> None:
-        shelter.put_up()
-        self._pause()
-        self._clock.switch(PROFILER)
-        usual_ns = self._pace.unsampled_ns if step.stage == TRAIN else None
-        sample = self._samples.finish(step, session, unprofiled_ns or usual_ns)
-        if sample is not None and "ns" in sample.work:
-            # The sample is the step as it would have been without us. The recording's edges are charged to us already.
-            ours = max(0, min(session.wall_ns, step.ns - step.ahead_ns) - sum(sample.work["ns"]))
-            self._clock.move(ours, step.stage, PROFILER)
-            step.ns, step.flags = step.ns - ours, step.flags | SAMPLED
-        else:
-            step.flags |= EXPECTED_SLOW | SAMPLED * (sample is not None)
-        self._log(step)
-        if sample is not None:
-            is_apart = step.flags & SLOW and self.options.sample_slow_steps and step.number not in self.options.at_steps
-            has_others = self.collection.latest(step.stage) is not None
-            self._keep(replace(sample, slow=has_others and bool(step.is_extra or is_apart)), session)
-        self._drop_step()
-        self._clock.switch(self._between_steps)
-        self._schedule.it_cost(self.collection.log.stage_ns[PROFILER] - self._spent_ns)
+    def _optimizers(self) -> list[Optimizer]:
+        seen = [optimizer for reference in self._seen_optimizers if (optimizer := reference()) is not None]
+        return list({id(optimizer): optimizer for optimizer in (*self._training.optimizers(), *seen)}.values())
 
-    def _keep(self, sample: Sample, session: Session) -> None:
-        began = self.now()
-        self._samples.describe_device(sample, session)
-        setup_ns = self.now() - began  # The next sample will not have to do that again.
-        self._spent_ns += setup_ns
-        self.collection.describe(setup_ns=self.collection.run.setup_ns + setup_ns)
-        self.collection.add(sample)
-        if self._publisher is not None:
-            self._publisher.publish(sample, session.stats.values if session.stats else None)
+    def _keep_footprint(self, sample: Sample, opened: StepSample) -> None:
+        known = self._collection.footprint
+        is_current = known is not None and bool(known.devices) and known.model == sample.model
+        peak = (known.facts.peak_bytes or 0) if known is not None and is_current else 0
+        if (sample.facts.peak_bytes or 0) > HIGHER * peak and not sample.facts.skipped_update:
+            footprint = opened.footprint(sample)
+            self._collection.footprint, self._missed_peak = footprint or known, footprint is None
 
-    def _log(self, step: Step) -> None:
-        lost = 0
-        self._steps_run += step.stage == self._stage
-        if step.stage == TRAIN and not step.flags & EXPECTED_SLOW:
-            lost = self._pace.loss_of(step.ns, bool(step.flags & SAMPLED))
-            step.flags |= SLOW * bool(lost)
-        elif step.stage == TRAIN and step.session is None and step.number != self._schedule.first_step:
-            self._pace.warmed_up(step.ns)
-        allocator = self._samples.device.allocator()
-        memory = (allocator.peak, allocator.reserved) if allocator else (-1, -1)
-        figures = (-1 if step.data_ns is None else step.data_ns, lost, *memory)
-        self.collection.log.add(step.stage, step.number, step.ns, figures, step.flags)
-        if self._pace.slowdown is not None and self._samples.traced_kernels:
-            longer, self._pace.slowdown = self._pace.slowdown - 1, None
-            message = f"Steps take {longer:.0%} longer than any before the first sample. Try cuda_events=True."
-            self.collection.note(message)
-            self.faults.warn_once("slower", message)
-
-    def _on_compile(self) -> None:
-        """Everything comes off before Dynamo looks, so that it traces what it would without us."""
-        try:
-            if self.step is not None:
-                self.step.flags |= EXPECTED_SLOW
-                if self.step.session is not None:
-                    self.step.session.abandon(capture.COMPILED)
-        except Exception as error:
-            self.recover(error)
-
-    def _drop_step(self) -> None:
-        step = self.step
-        if step is not None and step.session is not None:
-            shelter.put_up()
-            session, step.session = step.session, None
-            session.release()
-        self.step = None
+    def _measure_ceilings(self, sample: Sample) -> None:
+        known, allocator = self._collection.run.ceilings, self.device.allocator()
+        dtypes = {PRODUCT_DTYPES[number] for number in set(sample.work["dtype"])}
+        dtypes.update(known.flops_per_s if known else ())
+        activations = sum(sample.peak_by_kind.get("bytes", ())[ACTIVATIONS:])
+        room = allocator.peak - allocator.allocated if allocator else activations
+        self._collection.describe(ceilings=ceilings_of(self.device, dtypes, room) or known)

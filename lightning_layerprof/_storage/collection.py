@@ -1,4 +1,4 @@
-"""What has been learned so far: the samples of every rank and stage, the clock's record, and the facts of the run."""
+"""What has been learned so far: the samples of every rank and stage, the timer's log, and the facts of the run."""
 
 from __future__ import annotations
 
@@ -11,29 +11,32 @@ from .history import MAX_NUMBERS, MIN_SAMPLES_OF_SIDE, History
 from .step_log import StepLog
 
 _MAX_SKIPPED = 100
-_SIDE_SHARE = 8  # Slow samples and other stages each get this part of the room that training has.
+_SIDE_SHARE = 8  # Extra samples and other stages each get this part of the room that training has.
 
 
 class _Series(NamedTuple):
     rank: int
     stage: int
-    slow: bool
+    is_extra: bool
 
     @classmethod
     def of(cls, sample: Sample) -> _Series:
-        return cls(sample.rank, STAGES.index(sample.stage), sample.slow)
+        return cls(sample.rank, STAGES.index(sample.stage), sample.is_extra)
 
     @property
     def is_main(self) -> bool:
-        return STAGES[self.stage] == TRAIN and not self.slow
+        return STAGES[self.stage] == TRAIN and not self.is_extra
 
 
 class Collection:
+    """The results of a profile while its runs go on. `data` is their frozen form."""
+
     def __init__(self) -> None:
         self.own_rank = 0
         self.restore(ProfileData())
 
     def restore(self, data: ProfileData) -> None:
+        """Replaces everything by a saved profile."""
         self.run = data.run
         self.footprint = data.footprint
         self.log = StepLog(data.timing)
@@ -46,41 +49,40 @@ class Collection:
 
     @property
     def data(self) -> ProfileData:
+        """The profile as it is now."""
         samples = tuple(sample for series in sorted(self._histories) for sample in self._histories[series].samples)
         taken = max((history.taken for series, history in self._histories.items() if series.is_main), default=0)
         return ProfileData(replace(self.run, samples_taken=taken), samples, self.log.timing, self.footprint)
 
     def latest(self, stage: str) -> Sample | None:
-        """Of this rank's scheduled samples."""
+        """Returns this rank's last scheduled sample of a stage."""
         history = self._histories.get(_Series(self.own_rank, STAGES.index(stage), False))
         return history.samples[-1] if history and history.samples else None
 
-    def is_highest_peak(self, sample: Sample) -> bool:
-        """Of training, and by more than a few stray numbers."""
-        known = self.footprint.facts.peak_bytes if self.footprint and self.footprint.model == sample.model else 0
-        return sample.stage == TRAIN and (sample.facts.peak_bytes or 0) > 1.001 * (known or 0)
-
     def add(self, sample: Sample) -> None:
+        """Keeps a sample of any rank."""
         self._history(_Series.of(sample)).add(sample, like=self.latest(TRAIN))
 
     def join(self, rank: int, world_size: int) -> None:
+        """Takes in which rank this process is, and of how many."""
         self.own_rank = rank
         self.describe(world_size=world_size)
 
     def describe(self, **fields: Any) -> None:
+        """Sets fields of `run`."""
         self.run = replace(self.run, **fields)
 
     def skip(self, step: int, reason: str) -> None:
+        """Notes why a step that was due has no sample."""
         self.describe(skipped=(*self.run.skipped, (step, reason))[-_MAX_SKIPPED:])
 
     def note(self, text: str) -> None:
+        """Adds a note on the run, unless it is there."""
         if text not in self.run.notes:
             self.describe(notes=(*self.run.notes, text))
 
     def rewind(self, step: int) -> None:
-        """Training goes on from `step`, so whatever is known of it and of later steps is from another run."""
-        if step == 0 and self.log.stage_steps[TRAIN]:
-            self.restore(ProfileData(self.run))
+        """Forgets `step` and the later ones, as training goes on from there."""
         for series, history in list(self._histories.items()):
             earlier = [sample for sample in history.samples if sample.step < step or sample.stage != TRAIN]
             is_ours = series.rank < self.run.world_size and self.own_rank in (0, series.rank)

@@ -11,7 +11,6 @@ import os
 import re
 import uuid
 import zlib
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -22,7 +21,6 @@ PathLike: TypeAlias = "str | os.PathLike[str]"
 PROFILE_NAME = "layerprof.json"
 MAX_BYTES = 512 * 2**20
 MAX_NESTING = 32
-_MAX_DEPTH = 4  # Of a profile below a log folder.
 _CHUNK = 2**24
 _URL = re.compile(r"(\w+::)*[A-Za-z][\w+.-]+://")
 
@@ -46,7 +44,7 @@ def join(folder: PathLike, name: str) -> str:
 
 
 def locate(path: PathLike) -> tuple[Any, str]:
-    """The file system of `path`, and the path within it."""
+    """Returns the file system of `path`, and the path within it."""
     import fsspec
 
     name = os.fspath(path).removeprefix("file://")
@@ -81,7 +79,7 @@ def same_file(one: PathLike, other: PathLike) -> bool:
 
 
 def write_atomically(path: PathLike, text: str) -> None:
-    """A reader sees the old file or the new one, whole, whenever the writer dies."""
+    """Writes a file so that a reader sees the old one or the new one, whole, whenever the writer dies."""
     # A lone surrogate in a layer's name has no UTF-8 form.
     content = text.encode("utf-8", errors="backslashreplace")
     filesystem, target = locate(path)
@@ -93,6 +91,21 @@ def write_atomically(path: PathLike, text: str) -> None:
         Path(target).write_bytes(content)  # A pipe or a device, which must stay what it is.
     else:
         _replace(os.path.realpath(target), content)
+
+
+def create_exclusively(path: PathLike, text: str) -> bool:
+    """Writes a new file, and returns False if there is one already. Of two processes that try at once, one wins."""
+    (filesystem, target), content = locate(path), text.encode("utf-8", errors="backslashreplace")
+    filesystem.makedirs(target.rpartition("/")[0], exist_ok=True)
+    try:
+        if _is_local(filesystem):  # There fsspec looks first and writes then.
+            with open(target, "xb") as file:
+                file.write(content)
+        else:
+            filesystem.pipe_file(target, content, mode="create")
+    except FileExistsError:
+        return False
+    return True
 
 
 def _replace(target: str, content: bytes) -> None:
@@ -107,34 +120,8 @@ def _replace(target: str, content: bytes) -> None:
             draft.unlink()
 
 
-def find_profile(path: PathLike) -> str:
-    """`path` if it is a file or a pipe. In a folder, its own profile, or else the newest one below it."""
-    filesystem, inner = locate(path)
-    if not filesystem.exists(inner):
-        raise FileNotFoundError(f"{os.fspath(path)} does not exist")
-    if not filesystem.isdir(inner):
-        return os.fspath(path)
-    if filesystem.isfile(f"{inner}/{PROFILE_NAME}"):
-        return join(path, PROFILE_NAME)
-    found = list(_profiles_in(filesystem, inner, _MAX_DEPTH))
-    if not found:
-        raise FileNotFoundError(f"{os.fspath(path)} holds no {PROFILE_NAME}. To open a trace, name its file.")
-    newest = max(found, key=lambda name: (filesystem.modified(name), len(name), name))
-    return join(path, newest[len(inner) :].lstrip("/"))
-
-
-def _profiles_in(filesystem: Any, folder: str, depth: int) -> Iterator[str]:
-    """fsspec's own `find` passes over links to folders."""
-    with contextlib.suppress(PermissionError):
-        for entry in filesystem.ls(folder, detail=True):
-            name = entry["name"].rstrip("/")
-            if name.endswith(f"/{PROFILE_NAME}") and filesystem.isfile(name):
-                yield name
-            elif depth > 1 and entry["type"] != "file" and filesystem.isdir(name):
-                yield from _profiles_in(filesystem, name, depth - 1)
-
-
 def read_json(path: str) -> Any:
+    """Returns the content of a JSON file, which may be gzipped. Raises ProfileError if it is none, or too large."""
     filesystem, inner = locate(path)
     if (filesystem.size(inner) or 0) > MAX_BYTES:
         raise _too_large(path)

@@ -5,17 +5,19 @@ from __future__ import annotations
 import json
 from array import array
 from collections.abc import Sequence
-from dataclasses import asdict
-from typing import Any
+from dataclasses import MISSING, asdict, fields, replace
+from functools import cache
+from typing import Any, get_type_hints
 
-from .._data.records import FOOTPRINT_TABLES, LISTS, TABLES, Footprint, Model, ProfileData, Sample, Timing
+import msgspec
+
+from .._data.records import FOOTPRINT_TABLES, LISTS, TABLES, Finite, Footprint, Model, ProfileData, Run, Sample, Timing
 from .files import ProfileError
 from .migrations import MIGRATIONS
-from .typed import build, field_types, in_field
 from .validation import check_footprint, check_model, check_sample, check_timing
 
 FORMAT = "lightning-layerprof"
-VERSION = 2
+VERSION = 3
 
 
 def _dumps(value: object) -> str:
@@ -28,7 +30,8 @@ class Encoder:
     def __init__(self) -> None:
         self._texts: dict[int, tuple[object, str]] = {}
 
-    def encode(self, profile: ProfileData) -> str:
+    def encode(self, profile: ProfileData, stamp: str | None = None) -> str:
+        """Returns the profile's text. `stamp` marks the file of a run that is being written: see `run_file`."""
         known, self._texts = self._texts, {}
         positions: dict[int, int] = {}
 
@@ -39,7 +42,7 @@ class Encoder:
                 self._texts[key] = known.get(key) or (part, _dumps(_plain(part)))
             return positions[key]
 
-        def fields(record: Sample | Footprint, tables: Sequence[str]) -> dict[str, object]:
+        def stored(record: Sample | Footprint, tables: Sequence[str]) -> dict[str, object]:
             return (
                 vars(record)
                 | {"facts": {name: value for name, value in vars(record.facts).items() if value is not None}}
@@ -47,11 +50,12 @@ class Encoder:
                 | {table: {name: pooled(col) for name, col in getattr(record, table).items()} for table in tables}
             )
 
-        samples = [fields(sample, TABLES) for sample in profile.samples]
-        footprint = profile.footprint and fields(profile.footprint, FOOTPRINT_TABLES)
-        timing = vars(profile.timing) | {"steps": {name: pooled(col) for name, col in profile.timing.steps.items()}}
+        samples = [stored(sample, TABLES) for sample in profile.samples]
+        footprint = profile.footprint and stored(profile.footprint, FOOTPRINT_TABLES)
+        steps = {name: pooled(column) for name, column in profile.timing.steps.items()}
+        timing = asdict(replace(profile.timing, steps={})) | {"steps": steps}
         body = {"run": asdict(profile.run), "timing": timing, "samples": samples, "footprint": footprint}
-        head = _dumps({"format": FORMAT, "version": VERSION, **body})
+        head = _dumps({"format": FORMAT, "version": VERSION, **({"stamp": stamp} if stamp else {}), **body})
         pool = ",\n".join(text for _, text in self._texts.values())
         return f'{head[:-1]},"pool":[\n{pool}\n]}}\n'
 
@@ -65,14 +69,17 @@ def _plain(part: object) -> object:
 
 
 def encode(profile: ProfileData) -> str:
+    """Returns the profile's text."""
     return Encoder().encode(profile)
 
 
 def is_profile(document: object) -> bool:
+    """Returns whether parsed JSON claims to be a saved profile."""
     return isinstance(document, dict) and document.get("format") == FORMAT
 
 
 def decode(document: dict[str, Any], source: str) -> ProfileData:
+    """Returns the profile in parsed JSON of any format version. Raises a ProfileError that begins with `source`."""
     version = document.get("version")
     if isinstance(version, int) and version > VERSION:
         raise ProfileError(
@@ -97,26 +104,63 @@ class _Decoder:
         self._built: dict[tuple[int, object], Any] = {}
 
     def profile(self, document: dict[str, Any]) -> ProfileData:
-        timing = build(Timing, document["timing"], steps=in_field("steps", self._table, document["timing"]["steps"]))
-        check_timing(timing)
-        samples = tuple(self._record(Sample, fields, TABLES) for fields in document["samples"])
+        stored = msgspec.convert(document, _Document)
+        check_timing(timing := self._record(Timing, stored.timing, ("steps",)))
+        samples = tuple(self._record(Sample, sample, TABLES) for sample in stored.samples)
         for sample in samples:
             check_sample(sample)
-        if footprint := document["footprint"] and self._record(Footprint, document["footprint"], FOOTPRINT_TABLES):
+        if footprint := stored.footprint and self._record(Footprint, stored.footprint, FOOTPRINT_TABLES):
             check_footprint(footprint)
-        return build(ProfileData, document, samples=samples, timing=timing, footprint=footprint or None)
+        return ProfileData(stored.run, samples, timing, footprint)
 
-    def _record(self, kind: Any, fields: dict[str, Any], tables: Sequence[str]) -> Any:
-        types = field_types(kind)
-        lists = {name: in_field(name, self._part, fields[name], types[name]) for name in LISTS if name in types}
-        return build(kind, fields, **lists, **{table: in_field(table, self._table, fields[table]) for table in tables})
+    def _record(self, kind: Any, stored: msgspec.Struct, tables: Sequence[str]) -> Any:
+        values = msgspec.structs.asdict(stored)
+        values |= {name: self._part(name, values[name], _types(kind)[name]) for name in LISTS if name in values}
+        for table in tables:
+            values[table] = {name: self._part(f"{table}.{name}", at, array) for name, at in values[table].items()}
+        return kind(**values)
 
-    def _table(self, positions: dict[str, int]) -> dict[str, Any]:
-        return {name: in_field(name, self._part, position, array) for name, position in positions.items()}
-
-    def _part(self, position: int, kind: Any) -> Any:
+    def _part(self, name: str, position: int, kind: Any) -> Any:
         if (position, kind) not in self._built:
-            self._built[position, kind] = part = build(kind, self._pool[position])
+            try:
+                value = self._pool[position]
+                self._built[position, kind] = part = _numbers(value) if kind is array else msgspec.convert(value, kind)
+            except (IndexError, OverflowError, ValueError) as error:
+                raise ValueError(f"{name}: {error}") from error
             if kind is Model:
                 check_model(part)
         return self._built[position, kind]
+
+
+def _numbers(values: object) -> Any:
+    try:
+        return array("q", msgspec.convert(values, list[int]))
+    except msgspec.ValidationError:
+        return array("d", msgspec.convert(values, list[Finite]))
+
+
+@cache
+def _types(record: Any) -> dict[str, Any]:
+    return get_type_hints(record, include_extras=True)
+
+
+def _as_stored(record: Any, tables: Sequence[str]) -> Any:
+    """Returns the type of a record in the file, where its lists and columns are positions in the pool."""
+    types = _types(record) | dict.fromkeys(LISTS, int) | dict.fromkeys(tables, dict[str, int])
+    specifications: list[Any] = []
+    for field in fields(record):
+        default = field.default if field.default_factory is MISSING else field.default_factory()
+        is_required = default is MISSING or field.name in LISTS
+        specifications.append((field.name, types[field.name], *([] if is_required else [default])))
+    return msgspec.defstruct(record.__name__, specifications, kw_only=True)
+
+
+_Document: Any = msgspec.defstruct(
+    "Document",
+    [
+        ("run", Run),
+        ("timing", _as_stored(Timing, ("steps",))),
+        ("samples", list[_as_stored(Sample, TABLES)]),  # type: ignore[misc]
+        ("footprint", _as_stored(Footprint, FOOTPRINT_TABLES) | None),
+    ],
+)

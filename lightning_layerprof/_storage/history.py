@@ -34,16 +34,16 @@ class History:
             self._keep(sample)
         self.taken = max(taken, len(self.samples))
         self._stride = max(1, round(self.taken / max(1, len(self.samples))))
-        self._newest_is_extra = False
+        self._newest_is_off_stride = False
 
     def add(self, sample: Sample, like: Sample | None = None) -> None:
         """`like` is another rank's sample, which may have parts in common with it too."""
         for other in filter(None, (like, *self.samples[-1:])):
             sample = _sharing_with(other, sample)
-        if self._newest_is_extra:
+        if self._newest_is_off_stride:
             self._count(self.samples.pop(), -1)
         self._keep(sample)
-        self._newest_is_extra = self.taken % self._stride != 0
+        self._newest_is_off_stride = self.taken % self._stride != 0
         self.taken += 1
         too_large = self._numbers > self._max_numbers and len(self.samples) >= 2 * self._min_samples
         if too_large or len(self.samples) > MAX_SAMPLES:
@@ -55,7 +55,7 @@ class History:
             self._count(dropped, -1)
         self.samples = [*older[::2], newest]
         self._stride *= 2
-        self._newest_is_extra = (self.taken - 1) % self._stride != 0
+        self._newest_is_off_stride = (self.taken - 1) % self._stride != 0
 
     def _keep(self, sample: Sample) -> None:
         self.samples.append(sample)

@@ -20,5 +20,11 @@ def _from_version_1(document: Document) -> Document:
     return document | {"samples": samples, "pool": [*document["pool"], []], "timing": {"steps": {}}, "footprint": None}
 
 
-MIGRATIONS: dict[int, Callable[[Document], Document]] = {1: _from_version_1}
+def _from_version_2(document: Document) -> Document:
+    """Its footprint is kept, but names no devices and no growth, so that no plan is made from it."""
+    samples = [fields | {"is_extra": fields.get("slow", False)} for fields in document["samples"]]
+    return document | {"samples": samples}
+
+
+MIGRATIONS: dict[int, Callable[[Document], Document]] = {1: _from_version_1, 2: _from_version_2}
 """By the version that each one reads."""

@@ -1,4 +1,4 @@
-"""The clock's record of every step, within a fixed size."""
+"""The step timer's record of every step, within a fixed size."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections import Counter
 
 import numpy as np
 
-from .._data.records import KEPT_EXTRA, SAMPLED, SLOW, STAGES, TRAIN, Timing, integers
+from .._data.records import KEPT_EXTRA, SAMPLED, SLOW, STAGES, TRAIN, SeenBatch, Shapes, Timing, batch_length, integers
 
 MAX_ROWS = 16_384
 _MOST_EXTRA = MAX_ROWS // 16  # Of slow steps, and again of sampled ones.
@@ -21,7 +21,7 @@ def _scattered(step: int) -> int:
 
 
 class StepLog:
-    """When full it keeps every second step by a hash of its number, and also the slowest and the sampled ones."""
+    """A row for each step. When full it keeps every second step, and also the slow and the sampled ones."""
 
     _slowest_ns: int
     _columns: dict[str, array[int]] | None
@@ -30,11 +30,20 @@ class StepLog:
         self._stride = timing.stride
         self.stage_ns = Counter(timing.stage_ns)
         self.stage_steps = Counter(timing.stage_steps)
+        self._longest, self._longest_sampled = dict(timing.longest_batch), dict(timing.longest_sampled_batch)
+        self._last_batch: tuple[str, Shapes] = TRAIN, ()
         self._keep(np.array([timing.steps.get(name, ()) for name in COLUMNS], dtype=np.int64).T)
 
-    def add(self, stage: str, step: int, ns: int, figures: tuple[int, int, int, int], flags: int) -> None:
-        """`figures` are the columns from `data_ns` to `reserved`, with -1 for unknown."""
+    def add(
+        self, stage: str, step: int, ns: int, figures: tuple[int, int, int, int], flags: int, batch: Shapes = ()
+    ) -> None:
+        """Takes in a step. `figures` are the columns from `data_ns` to `reserved`, with -1 for unknown."""
         self.stage_steps[stage] += 1
+        if batch and (flags & SAMPLED or (stage, batch) != self._last_batch):
+            self._last_batch = stage, batch
+            for longest in (self._longest, self._longest_sampled) if flags & SAMPLED else (self._longest,):
+                if stage not in longest or batch_length(batch) > batch_length(longest[stage].shapes):
+                    longest[stage] = SeenBatch(step, batch)
         if _scattered(step) % self._stride:
             if not flags & (SLOW | SAMPLED) and ns <= self._slowest_ns:
                 return
@@ -48,10 +57,12 @@ class StepLog:
 
     @property
     def timing(self) -> Timing:
+        """The log as it is stored."""
         if self._columns is None:
             width = len(COLUMNS)
             self._columns = {name: self._cells[at::width] for at, name in enumerate(COLUMNS)} if self._cells else {}
-        return Timing(self._columns, self._stride, dict(+self.stage_ns), dict(+self.stage_steps))
+        counts = dict(+self.stage_ns), dict(+self.stage_steps)
+        return Timing(self._columns, self._stride, *counts, dict(self._longest), dict(self._longest_sampled))
 
     def rewind(self, step: int) -> None:
         """Forgets the training from `step` on."""
@@ -61,6 +72,8 @@ class StepLog:
         self.stage_ns[TRAIN] -= self._stride * int(forgotten[:, 2].sum())
         self.stage_steps[TRAIN] -= self._stride * len(forgotten)
         self._keep(rows[~later])
+        if TRAIN in self._longest_sampled and self._longest_sampled[TRAIN].step >= step:
+            del self._longest_sampled[TRAIN]
 
     def _rows(self) -> np.typing.NDArray[np.int64]:
         return np.array(self._cells, dtype=np.int64).reshape(-1, len(COLUMNS))

@@ -19,10 +19,10 @@ from .._data.records import (
 )
 
 _OR_UNKNOWN = range(-1, 2**63 - 1)
-_MOST_MOMENTS = 10**8
 
 
 def check_model(model: Model) -> None:
+    """Raises ValueError unless the layers form a tree that holds every parameter."""
     layers = model.layers
     if not layers or any(not (0 if index else -1) <= layer.parent < index for index, layer in enumerate(layers)):
         raise ValueError("its layers do not form a tree")
@@ -31,14 +31,14 @@ def check_model(model: Model) -> None:
 
 
 def check_timing(timing: Timing) -> None:
-    if timing.stride < 1:
-        raise ValueError("its stride is below 1")
+    """Raises ValueError if the steps' columns are out of range."""
     if timing.steps:
         figures = dict.fromkeys(("step", "ns", "data_ns", "lost_ns", "peak", "reserved", "flags"), _OR_UNKNOWN)
         _check("steps", timing.steps, None, stage=range(len(STAGES)), **figures)
 
 
 def check_sample(sample: Sample) -> None:
+    """Raises ValueError if a column of the sample refers to something that is not there."""
     layers = len(sample.model.layers)
     owners, phases = range(-len(BRACKETS), layers), range(len(PHASES))
     shapes = range(-1, len(sample.shapes))
@@ -74,12 +74,16 @@ def check_sample(sample: Sample) -> None:
 
 
 def check_footprint(footprint: Footprint) -> None:
-    if footprint.moments not in range(1, _MOST_MOMENTS) or not footprint.facts.peak_bytes:
-        raise ValueError("its footprint is empty or too long")
-    moment, truth = range(footprint.moments + 1), range(2)
+    """Raises ValueError if a column of the footprint refers to something that is not there."""
+    if not footprint.facts.peak_bytes:
+        raise ValueError("its footprint is empty")
+    moment, truth, devices = range(footprint.moments + 1), range(2), range(len(footprint.devices))
     life = {"born": range(-1, footprint.moments), "died": moment, "used": moment}
     _check("blocks", footprint.blocks, None, bytes=range(2**56), kind=range(len(MEMORY_KINDS)), **life)
-    _check("blocks", footprint.blocks, power=range(3), cached=truth)
+    _check("blocks", footprint.blocks, None, cached=truth, **({"device": devices} if footprint.devices else {}))
+    for growth in (footprint.least_growth, footprint.most_growth):
+        powers = {str(int(size)): range(3) for size in (*footprint.least_growth, *footprint.most_growth)}
+        _check("growth", growth, len(footprint.blocks["bytes"]), **powers)
     edges = dict.fromkeys(("start", "end", "backward_start", "backward_end"), moment)
     _check("calls", footprint.calls, None, layer=range(len(footprint.model.layers)), overwritten=truth, **edges)
     calls, blocks = range(len(footprint.calls["layer"])), range(len(footprint.blocks["bytes"]))

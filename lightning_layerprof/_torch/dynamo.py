@@ -11,7 +11,6 @@ from typing import Any, ParamSpec, TypeVar
 from torch import nn
 
 from .names import look_up
-from .patches import Patches
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -19,8 +18,8 @@ FEATURE = "compiled code"
 
 
 def never_compiled(function: Callable[_P, _R]) -> Callable[_P, _R]:
-    """Dynamo passes over this function's frame, but still compiles what it calls."""
-    with contextlib.suppress(Exception):  # `watch` reports it.
+    """Has Dynamo pass over this function's frame. It still compiles what the function calls."""
+    with contextlib.suppress(Exception):  # Each sample has a note of it.
         _skip(function.__code__)
     return function
 
@@ -35,31 +34,17 @@ def _skip(code: Any) -> None:
 
 
 def frame_switch() -> Callable[[object], object]:
-    """Sets what evaluates this thread's frames, and returns what did before. None is plain Python."""
+    """Returns the function that sets what evaluates this thread's frames. That takes None for plain Python."""
     try:
         switch: Callable[[object], object] = look_up(FEATURE).set_eval_frame
         switch(switch(None))
-    except Exception:  # `watch` reports it.
+    except Exception:  # Each sample has a note of it.
         return bool
     return switch
 
 
-def watch(patches: Patches, tell: Callable[[bool], None]) -> None:
-    """Calls `tell(True)` before this thread enters compiled code, and `tell(False)` as it leaves."""
-    private = look_up(FEATURE)
-    original = private.maybe_set_eval_frame
-
-    def switch(callback: object) -> object:
-        tell(callback is not None)
-        return original(callback)
-
-    private.skip_code(switch.__code__)
-    private.set_eval_frame(private.set_eval_frame(None))
-    patches.replace(sys.modules["torch._dynamo.eval_frame"], "_maybe_set_eval_frame", switch)
-
-
 def module_calls_on_stack(stop_at: str) -> list[dict[str, Any]]:
-    """The locals of each `Module.__call__` that is running since the function named `stop_at`, outermost first."""
+    """Returns the locals of each `Module.__call__` since the function named `stop_at`, outermost first."""
     calls = []
     frame: FrameType | None = sys._getframe()
     while frame is not None and frame.f_code.co_name != stop_at:

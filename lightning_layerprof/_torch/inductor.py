@@ -17,7 +17,7 @@ import torch
 
 from .modules import type_name
 from .names import look_up
-from .patches import Patches
+from .patches import FinishedCall, Patches
 
 FEATURE = "compiled layers"
 LISTENER = "_layerprof_listener_1"  # Part of the cache key: a change to what the line holds needs a new name.
@@ -38,25 +38,23 @@ def annotate_new_code(patches: Patches) -> bool:
     backends = (private.BaseScheduling, private.CppScheduling, private.TritonScheduling)
     if not all("codegen_comment" in vars(kind) for kind in (private.ExternKernel, *backends)):
         return False
-    _after(patches, private.ExternKernel, "codegen_comment", _annotate_operator)
+    _annotate_after(patches, private.ExternKernel, "codegen_comment", _annotate_operator)
     for backend in backends:
-        _after(patches, backend, "codegen_comment", _annotate_kernel)
-    _after(patches, private.FxGraphHashDetails, "__init__", _extend_cache_key)
+        _annotate_after(patches, backend, "codegen_comment", _annotate_kernel)
+    _annotate_after(patches, private.FxGraphHashDetails, "__init__", _extend_cache_key)
     return True
 
 
-def _after(patches: Patches, kind: type, method: str, action: Callable[..., None]) -> None:
-    original = getattr(kind, method)
-
-    def patched(*args: Any, **kwargs: Any) -> None:
-        original(*args, **kwargs)
+def _annotate_after(patches: Patches, kind: type, method: str, action: Callable[..., None]) -> None:
+    def annotate(call: FinishedCall) -> None:
         try:
-            action(*args, **kwargs)
+            if call.error is None:
+                action(*call.args, **call.kwargs)
         except Exception:
             # The compilation matters more than our map of it.
             _log.debug("Could not annotate compiled code", exc_info=True)
 
-    patches.replace(kind, method, patched)
+    patches.wrap(kind, method, after=annotate)
 
 
 def _extend_cache_key(details: Any, gm: Any, *_: Any, **__: Any) -> None:

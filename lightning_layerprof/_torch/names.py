@@ -10,6 +10,8 @@ import torch
 
 
 class Feature(NamedTuple):
+    """Something that needs private names of torch: what happens without it, and those names by their short form."""
+
     without_it: str
     names: dict[str, str]
 
@@ -27,7 +29,8 @@ FEATURES = {
         "no step can be sampled",
         _in("torch._C", "_current_graph_task_id _autograd._get_sequence_nr _autograd._profiler_enabled")
         | _in("torch._C", "_profiler._RecordFunctionFast _profiler._TensorMetadata _profiler.RecordScope.USER_SCOPE")
-        | _in("torch._C", "_profiler._EventType.Kineto _autograd._ProfilerResult.experimental_event_tree"),
+        | _in("torch._C", "_profiler._EventType.Kineto _autograd._ProfilerResult.experimental_event_tree")
+        | _in("torch._C", "_autograd._enable_record_function"),
     ),
     "light start": Feature(
         "samples cost more, and cuda_events=True cannot keep CUPTI off",
@@ -39,10 +42,15 @@ FEATURES = {
         _in("torch.autograd.profiler", "profile._prepare_trace profile._start_trace")
         | _in("torch.autograd.profiler", "_is_profiler_enabled KinetoStepTracker._step_dict"),
     ),
-    "early stop": Feature(
-        "a sample that is given up goes on recording to the end of its step",
+    "open ranges": Feature(
+        "a step is recorded in one piece, and a sample that is given up goes on recording to the end of its step",
         _in("torch", "_C.DisableTorchFunctionSubclass ops.profiler._record_function_exit._RecordFunction"),
     ),
+    "backward passes": Feature(
+        "the size of a backward pass is not checked before it is recorded",
+        _in("torch.autograd", "_engine_run_backward"),
+    ),
+    "graph capture": Feature("a sample can disturb the capture of a CUDA graph", {}),
     "own operators": Feature(
         "tensor statistics and the device's ceilings are unknown, and times include the cost of recording",
         _in("torch.utils._python_dispatch", "_disable_current_modes")
@@ -57,9 +65,12 @@ FEATURES = {
         _in("torch._library.custom_ops", "OPDEFS"),
     ),
     "transforms": Feature(
-        "torch.func's transforms go unnoticed, and elementwise work under vmap is counted for one sample",
-        _in("torch._functorch.vmap", "_vmap_increment_nesting")
-        | _in("torch._functorch.eager_transforms", "_grad_increment_nesting _jvp_increment_nesting"),
+        "the temporaries of torch.func's transforms stay alive while a step is sampled",
+        _in("torch._functorch.vmap", "_vmap_increment_nesting _vmap_decrement_nesting")
+        | _in("torch._functorch.eager_transforms", "_grad_increment_nesting _grad_decrement_nesting")
+        | _in("torch._functorch.eager_transforms", "_jvp_increment_nesting _jvp_decrement_nesting")
+        | _in("torch._functorch.eager_transforms", "_func_increment_nesting _func_decrement_nesting")
+        | _in("torch._C", "_vmapmode_increment_nesting _vmapmode_decrement_nesting"),
     ),
     "swapping": Feature(
         "torch.utils.swap_tensors raises in a sampled step",
@@ -97,11 +108,11 @@ FEATURES = {
 
 
 class MissingNameError(AttributeError):
-    pass
+    """This version of torch lacks one of a feature's names."""
 
 
 def look_up(feature: str) -> Any:
-    """A feature's names as attributes, each without its path and its underscores."""
+    """Returns a feature's names as attributes, each without its path and its underscores."""
     found = SimpleNamespace()
     for short, path in FEATURES[feature].names.items():
         try:
@@ -111,8 +122,8 @@ def look_up(feature: str) -> Any:
     return found
 
 
-def loss_of(feature: str, error: Exception) -> str:
-    """The note for a feature that has failed."""
+def note_on_failure(feature: str, error: Exception) -> str:
+    """Returns the note for a feature that has failed, which says what the profile lacks because of it."""
     if isinstance(error, MissingNameError):
         return f"{error}, so {FEATURES[feature].without_it}."
     cause = f"{type(error).__name__}: {error}"

@@ -20,21 +20,30 @@ _NOT_IN_KINETO = ("ignore", re.compile("Failed to recover relationship between a
 
 
 class TorchProfiler:
-    """Records from its construction on. `device_type` is that of an accelerator to be timed."""
+    """Records from its construction on.
 
-    def __init__(self, device_type: str | None, with_kernels: bool, lose: Callable[[str, Exception], None]) -> None:
+    Args:
+        device_type: That of an accelerator to be timed, or None.
+        with_kernels: Whether to trace its kernels. If not, pairs of its events time the operators.
+        with_shapes: Whether to record the operators' arguments.
+        disable: Gets the name of an optional feature that has failed, and its error.
+    """
+
+    def __init__(
+        self, device_type: str | None, with_kernels: bool, with_shapes: bool, disable: Callable[[str, Exception], None]
+    ) -> None:
         use_kineto = with_kernels or device_type is None
         self._profile: Any = profiler.profile(
-            use_device=device_type, use_kineto=use_kineto, record_shapes=True, profile_memory=True
+            use_device=device_type, use_kineto=use_kineto, record_shapes=with_shapes, profile_memory=True
         )
         # On leaving, torch would synchronize the current device, which need not be ours. We have done that by then.
         self._profile.use_device = None
         self._call: Callable[..., object] = lambda function, _: function()
         with _kineto_silenced():
-            if with_kernels or not self._start_without_kineto(lose):
+            if with_kernels or not self._start_without_kineto(disable):
                 self._profile.__enter__()
 
-    def _start_without_kineto(self, lose: Callable[[str, Exception], None]) -> bool:
+    def _start_without_kineto(self, disable: Callable[[str, Exception], None]) -> bool:
         """Kineto's copy of each event serves only to find its kernels. It costs a third of torch's time, and CUPTI."""
         activities, self._profile.kineto_activities = self._profile.kineto_activities, set()
         try:
@@ -44,7 +53,7 @@ class TorchProfiler:
             private.prepare_trace(self._profile)
         except Exception as error:
             self._profile.entered = False
-            lose(_LIGHT_START, error)
+            disable(_LIGHT_START, error)
             return False
         finally:
             self._profile.kineto_activities = activities
@@ -53,6 +62,7 @@ class TorchProfiler:
         return True
 
     def stop(self) -> Any:
+        """Ends the recording, and returns torch's results."""
         # Not through `catch_warnings`, after which Python repeats every warning that it has shown.
         filters: Any = warnings.filters
         filters.insert(0, _NOT_IN_KINETO)

@@ -11,11 +11,12 @@ from itertools import pairwise
 from typing import Any
 
 from .. import _events as events
-from .._attribution.assemble import attribute
+from .._attribution.calls import NodeMakers
 from .._attribution.device import without_skew
+from .._attribution.step import StepAttribution
 from .._data.peaks import peak_flops_of
 from .._data.records import BACKWARD, FORWARD, OTHER, UNATTRIBUTED, ProfileData, Run, Sample
-from .._events import NODE, OP, AnySpan, Clock, DeviceWork, Kernel, Phase, Recording, Span
+from .._events import NODE, OP, AnySpan, DeviceWork, Kernel, PhaseRange, Recording, Span, TimeSource
 from .._storage.files import ProfileError
 from .parsing import UNREADABLE, ParsedTrace, Step
 
@@ -47,7 +48,7 @@ def read_trace(document: dict[str, Any] | list[Any], source: str) -> ProfileData
         samples = tuple(_samples(trace, rank))
     except (*UNREADABLE, RecursionError) as error:
         raise ProfileError(f"{source} is a damaged trace: {type(error).__name__}: {error}") from error
-    run = Run(trace.device, name or None, peak_flops_of(name), notes=trace.notes())
+    run = Run(device=trace.device, device_name=name or None, peak_flops=peak_flops_of(name), notes=trace.notes())
     if len(samples) > 1 and _lacks_forward(samples[0]) and not _lacks_forward(samples[1]):
         # Its layers would add a backward pass of no cost to each mean.
         run, samples = replace(run, skipped=((samples[0].step, "its forward pass came before the trace"),)), samples[1:]
@@ -60,11 +61,12 @@ def _lacks_forward(sample: Sample) -> bool:
 
 def _samples(trace: _Trace, rank: int) -> Iterator[Sample]:
     # Lightning's profiler ends each of its steps between the forward and the backward pass.
-    makers: events.NodeMakers = {}
+    makers = NodeMakers()
     for step, recording in trace.recordings():
-        attributed = attribute(recording, step, rank, makers)
-        makers = attributed.makers()
-        yield attributed.sample
+        attribution = StepAttribution(makers)
+        attribution.add(recording)
+        yield attribution.sample(step, rank)
+        makers.forget_calls()
 
 
 def _about_errors(errors: list[str]) -> str:
@@ -84,11 +86,11 @@ class _Trace:
         self.kernels = without_skew(parsed.kernels, {span.detail: span.start for span in launches})
         self.gpu = max(parsed.gpus, key=parsed.gpus.__getitem__, default=0)
         if self.kernels or (not parsed.other_device and any("Launch" in span.name for span in launches)):
-            self._clock, self.device = Clock.KERNELS, f"{parsed.other_device or 'cuda'}:{self.gpu}"
+            self._time_source, self.device = TimeSource.KERNELS, f"{parsed.other_device or 'cuda'}:{self.gpu}"
         elif parsed.other_device:
-            self._clock, self.device = Clock.HOST_ONLY, parsed.other_device
+            self._time_source, self.device = TimeSource.HOST_ONLY, parsed.other_device
         else:
-            self._clock, self.device = Clock.HOST, "cpu"
+            self._time_source, self.device = TimeSource.HOST, "cpu"
         # A ledger with gaps would give wrong figures.
         allocations = [] if parsed.has_lost_allocations else parsed.allocations
         self._has_memory = any(allocation.device == self.device for allocation in allocations)
@@ -169,7 +171,7 @@ class _Trace:
             kernels[launched_in.get(kernel.correlation, bisect_right(later_starts, kernel.start))].append(kernel)
         model = self._parsed.layers.name_calls(self.spans)
 
-        phase = Phase(FORWARD if self._has_operators else OTHER)
+        phase = PhaseRange(FORWARD if self._has_operators else OTHER)
         device_free = min([steps[0].start, *(kernel.start for kernel in kernels[0])])
         for position, (step, its_spans, work) in enumerate(zip(steps, spans, kernels, strict=True)):
             # The device may run behind the host: a step has it from when the last one left it.
@@ -184,15 +186,15 @@ class _Trace:
             )
             recording = Recording(
                 model=model,
-                windows=[Span(events.PHASE, "", step.start, step.end, main, phase)],
+                window=Span(events.PHASE, "", step.start, step.end, main, phase),
                 spans=its_spans,
                 device=self.device,
-                clock=self._clock,
+                time_source=self._time_source,
                 has_memory=self._has_memory,
                 has_lost_operators=self._parsed.has_lost_operators,
                 has_arguments=self._parsed.arguments.saw_values,
                 has_all_operators=self._parsed.arguments.saw_shapes,
-                device_work=DeviceWork(work, [(begin, device_free)], earlier, later),
+                device_work=DeviceWork(work, (begin, device_free), earlier, later),
                 transfers=self._parsed.transfers,
             )
             yield step.number, recording

@@ -99,11 +99,12 @@ def test_the_peak_moves_between_phases_as_worked_by_hand():
     model, batch = nn.Sequential(nn.Linear(8, 1024, bias=False), nn.Tanh()), torch.ones(4, 8)
     result = record(model, lambda: model(batch).sum())
     # 32 KiB of weights, and 4 KiB an example in each of two tensors, or in one beside the weights' gradient.
+    # An example itself has 32 bytes.
     for size, kib in ((1, 32 + 32 + 4), (4, 32 + 32 + 16), (64, 32 + 2 * 256)):
-        assert result.plan(batch_size=size).peak_bytes == pytest.approx(1024 * kib, abs=16)
-    # 1.5% is set aside for error, so 32 KiB + 1.015 x 8 KiB an example.
-    assert result.plan(memory="1MiB").batch_size == 122
-    assert result.plan(memory="1 MB").batch_size == 116
+        assert result.plan(batch_size=size).peak_bytes == pytest.approx(1024 * kib + 32 * size, abs=16)
+    # 1.5% is set aside for error, so 32 KiB + 1.015 x 8,224 bytes an example.
+    assert result.plan(memory="1MiB").batch_size == 121
+    assert result.plan(memory="1 MB").batch_size == 115
 
 
 @pytest.mark.parametrize("name", MODELS)

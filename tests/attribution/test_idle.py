@@ -1,10 +1,9 @@
 """Our own time on the host is not the device's idle time. The spans are hand-built, in ms, in a step of 100."""
 
-from lightning_layerprof import Profile
-from lightning_layerprof._attribution.assemble import attribute
-from lightning_layerprof._data.records import DATA, FORWARD, Layer, Model, ProfileData
-from lightning_layerprof._events import LAUNCH, OP, OWN, PHASE, Clock, Kernel, Phase, Recording
+from lightning_layerprof._data.records import DATA, FORWARD, Layer, Model
+from lightning_layerprof._events import LAUNCH, OP, OWN, PHASE, Kernel, PhaseRange, Recording, TimeSource
 from tests.attribution.test_overhead import MS, span
+from tests.synthetic import profile_of
 
 
 def operator(start, end, call="cudaLaunchKernel", inner_events=0):
@@ -15,10 +14,10 @@ def operator(start, end, call="cudaLaunchKernel", inner_events=0):
 
 
 def step(spans, kernels, event_cost_ms=0):
-    model, window = Model((Layer("", "Module", -1),), ()), span(PHASE, 0, 100, detail=Phase(FORWARD))
-    recording = Recording(model, window, spans, "cuda:0", Clock.KERNELS, event_cost_ns=event_cost_ms * MS)
+    model, window = Model((Layer("", "Module", -1),), ()), span(PHASE, 0, 100, detail=PhaseRange(FORWARD))
+    recording = Recording(model, window[0], spans, "cuda:0", TimeSource.KERNELS, event_cost_ns=event_cost_ms * MS)
     recording.device_work.kernels = [Kernel("tanh", start * MS, end * MS, start) for start, end in kernels]
-    result = Profile(ProfileData(samples=(attribute(recording, 0, 0).sample,)))
+    result = profile_of(recording)
     return {column: result.total(f"{column}_ms") for column in ("idle", "data", "total")}
 
 
@@ -59,6 +58,6 @@ def test_the_cost_of_recording_events_counts_as_our_work():
 
 
 def test_a_fetch_that_the_queue_would_have_hidden():
-    fetch = span(PHASE, 40, 70, detail=Phase(DATA))
+    fetch = span(PHASE, 40, 70, detail=PhaseRange(DATA))
     found = step(operator(0, 10) + span(OWN, 20, 40) + fetch + operator(70, 75), [(10, 40), (75, 100)])
     assert (found["data"], found["idle"]) == (10, 10 + 5)

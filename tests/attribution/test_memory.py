@@ -2,13 +2,13 @@ import pytest
 import torch
 from torch import nn
 
-from lightning_layerprof import Profile, Recorder, profile
+from lightning_layerprof import Recorder, profile
 from lightning_layerprof import _events as events
 from lightning_layerprof._analysis.overview import memory_peak
-from lightning_layerprof._attribution.assemble import attribute
-from lightning_layerprof._data.records import FORWARD, PARAMETERS, Layer, Model, ProfileData
+from lightning_layerprof._data.records import FORWARD, PARAMETERS, Layer, Model
 from lightning_layerprof._events import Span
 from tests.support import named, own, record, rows
+from tests.synthetic import profile_of
 
 WEIGHTS = 4 * (1024 * 1024 + 1024)
 
@@ -27,7 +27,7 @@ def test_activations_are_what_is_alive_when_backward_starts():
 def test_activations_are_unknown_without_a_backward_pass():
     result = profile(mlp(), (32, 1024))
     assert rows(result)["relu"]["activation_bytes"] is None
-    assert result.total("peak_bytes") == 2 * WEIGHTS + 2 * 131_072
+    assert result.total("peak_bytes") == 2 * WEIGHTS + 3 * 131_072  # The input, and two results.
 
 
 def test_activations_are_the_largest_micro_batchs():
@@ -77,12 +77,16 @@ def test_on_a_gpu_the_known_state_has_its_owners_and_the_rest_is_untracked():
     def allocation(time, address, nbytes, total):
         return events.Allocation(time, 1, address, nbytes, "cuda:0", total)
 
-    window = Span(events.PHASE, "", 10, 20, 1, events.Phase(FORWARD))
+    window = Span(events.PHASE, "", 10, 20, 1, events.PhaseRange(FORWARD))
     warm_up = [Span(events.OWN, "", 0, 5, 1, None), allocation(1, 7, 512, 5512), allocation(2, 7, -512, 5000)]
-    spans = [*warm_up, Span(events.OWN, "", 11, 11, 1, [(1, 4096, PARAMETERS, 0)]), allocation(15, 2, 1024, 6024)]
+    spans = [
+        *warm_up,
+        Span(events.OWN, "", 11, 11, 1, [events.Held(1, 4096, PARAMETERS, 0, "cuda:0")]),
+        allocation(15, 2, 1024, 6024),
+    ]
     model = Model((Layer("", "Linear", -1),), ())
-    recording = events.Recording(model, [window], spans, device="cuda:0", clock=events.Clock.KERNELS)
-    found = own(Profile(ProfileData(samples=(attribute(recording, 0, 0).sample,))))
+    recording = events.Recording(model, window, spans, device="cuda:0", time_source=events.TimeSource.KERNELS)
+    found = own(profile_of(recording))
     assert [found[name]["held_at_peak_bytes"] for name in ("", "(outside layers)", "(unattributed)")] == [
         4096,
         1024,

@@ -1,11 +1,10 @@
 """Hand-built spans, so that the times are exact."""
 
-from lightning_layerprof import Profile
 from lightning_layerprof import _events as events
-from lightning_layerprof._attribution.assemble import attribute
-from lightning_layerprof._data.records import FORWARD, Layer, Model, ProfileData
+from lightning_layerprof._data.records import FORWARD, Layer, Model
 from lightning_layerprof._events import Allocation, Call, Span
 from tests.support import own
+from tests.synthetic import profile_of
 
 MS = 10**6
 
@@ -18,9 +17,9 @@ def span(kind, start, end, *children, detail=None, name="", inner_events=0):
 
 def own_ms(spans, event_cost_ms=0):
     model = Model((Layer("", "Sequential", -1), Layer("inner", "Tanh", 0)), ())
-    window = span(events.PHASE, 0, 100, detail=events.Phase(FORWARD))
-    recording = events.Recording(model, window, spans, event_cost_ns=event_cost_ms * MS)
-    found = own(Profile(ProfileData(samples=(attribute(recording, 0, 0).sample,))))
+    window = span(events.PHASE, 0, 100, detail=events.PhaseRange(FORWARD))
+    recording = events.Recording(model, window[0], spans, event_cost_ns=event_cost_ms * MS)
+    found = own(profile_of(recording))
     return [found[name]["total_ms"] for name in ("", "inner", "(outside layers)")]
 
 

@@ -8,22 +8,22 @@ from torch.profiler import ProfilerActivity
 
 from lightning_layerprof._capture import devices
 from lightning_layerprof._capture.devices import Device
-from lightning_layerprof._events import Clock
+from lightning_layerprof._events import TimeSource
 
 
 @pytest.mark.parametrize(
     ("name", "traced", "avoided", "expected"),
     [
-        ("cuda:0", ProfilerActivity.CUDA, (), Clock.KERNELS),
-        ("cuda:0", ProfilerActivity.PrivateUse1, (), Clock.EVENTS),
-        ("cuda:0", ProfilerActivity.CUDA, (Clock.KERNELS,), Clock.EVENTS),
-        ("cuda:0", ProfilerActivity.CUDA, (Clock.KERNELS, Clock.EVENTS), Clock.HOST_ONLY),
-        ("mps:0", ProfilerActivity.PrivateUse1, (), Clock.HOST_ONLY),
+        ("cuda:0", ProfilerActivity.CUDA, (), TimeSource.KERNELS),
+        ("cuda:0", ProfilerActivity.PrivateUse1, (), TimeSource.EVENTS),
+        ("cuda:0", ProfilerActivity.CUDA, (TimeSource.KERNELS,), TimeSource.EVENTS),
+        ("cuda:0", ProfilerActivity.CUDA, (TimeSource.KERNELS, TimeSource.EVENTS), TimeSource.HOST_ONLY),
+        ("mps:0", ProfilerActivity.PrivateUse1, (), TimeSource.HOST_ONLY),
     ],
 )
 def test_the_best_clock(monkeypatch, name, traced, avoided, expected):
     monkeypatch.setattr(devices, "supported_activities", lambda: {ProfilerActivity.CPU, traced})
-    assert Device(torch.device(name)).clock(avoided) is expected
+    assert Device(torch.device(name)).time_source(avoided) is expected
 
 
 def test_cudas_events_are_read_by_the_method_that_torch_has_for_them():

@@ -5,17 +5,17 @@ import torch
 from lightning_layerprof._capture.devices import Device
 from lightning_layerprof._capture.kineto import EventReader
 from lightning_layerprof._capture.marks import Marks
-from lightning_layerprof._events import Clock
+from lightning_layerprof._events import TimeSource
 from lightning_layerprof._torch.names import CORE, look_up
 from lightning_layerprof._torch.profiler import TorchProfiler
 
 
 def test_the_casts_of_numbers_are_read_as_torch_lists_them():
     x, integers = torch.ones(4), torch.ones(4, dtype=torch.int32)
-    recording = TorchProfiler(None, False, print)
+    recording = TorchProfiler(None, False, True, print)
     kept = [x.mul_(0.9), x / 2.0, x.double() + 1, integers * 0.5, x.half().add_(x), x + torch.ones(1).double()]
     raw = recording.stop()
-    reader = EventReader(raw, look_up(CORE), Marks(None), Device(torch.device("cpu")), Clock.HOST, 10**6)
+    reader = EventReader(raw, look_up(CORE), Marks(None), Device(torch.device("cpu")), TimeSource.HOST, 10**6, True)
     reader.read(all_operators=False)
 
     def sizes(spans):

@@ -9,7 +9,7 @@ from torch import nn
 from tests.random_models import BLOCKS, WAYS, disagreements, independent_macs
 
 
-@pytest.mark.filterwarnings("ignore:lightning_layerprof. torch.func is in use", "ignore:There is a performance drop")
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
 @pytest.mark.parametrize("way", WAYS)
 def test_random_models(way):
     assert disagreements(way, range(int(os.environ.get("LAYERPROF_SEEDS", len(BLOCKS))))) == {}

@@ -7,8 +7,6 @@ from torch import func, nn
 from lightning_layerprof import profile
 from tests.support import named, own
 
-pytestmark = pytest.mark.filterwarnings("ignore:lightning_layerprof. torch.func is in use")
-
 
 def row(layer, call, shape=(10, 8)):
     return own(profile(named(layer=layer), torch.ones(shape), call=call))["layer"]

@@ -11,7 +11,7 @@ from rich.console import Console
 from torch import nn
 
 from lightning_layerprof import profile
-from lightning_layerprof._events import Clock
+from lightning_layerprof._events import TimeSource
 from tests.support import Sleep, attachments, named, own, rows
 
 
@@ -108,7 +108,7 @@ def test_the_meta_device_counts_a_model_too_large_to_run(capsys):
 
 
 def test_a_device_without_kernel_tracing_gives_the_hosts_time(monkeypatch, capsys):
-    monkeypatch.setattr("lightning_layerprof._capture.devices.Device.clock", lambda *_: Clock.HOST_ONLY)
+    monkeypatch.setattr("lightning_layerprof._capture.devices.Device.time_source", lambda *_: TimeSource.HOST_ONLY)
     result = profile(nn.Linear(4, 5), (3, 4))
     row = rows(result)[""]
     assert (row["device_ms"], row["forward_macs"], "forward_ms" in row["estimated"]) == (None, 60, True)

@@ -88,7 +88,7 @@ def test_events_that_tell_nothing_give_way_to_the_hosts_times():
 def test_steps_that_are_slower_once_the_tracer_has_run_get_a_warning():
     model, clock, callback = Chain(), FakeClock(), LayerProfiler(sample_slow_steps=False, summary=False)
     model.register_forward_hook(lambda *_: clock.spend(20 if device.times_traced()["kernels"] else 10))
-    callback._sampler.now = clock
+    callback._engine.now = clock
     with our_warnings() as warned:
         trainer_with(callback, **one_device()).fit(model, loader(26))
     assert len(warned) == 1

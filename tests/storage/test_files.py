@@ -12,6 +12,7 @@ from lightning_layerprof._storage import files
 from tests.support import hostile_model, record, rows, succeeds
 
 FIXTURES = Path(__file__).with_name("fixtures")
+UNUSED = ("peak_without_activations",)  # No release has shown it.
 
 
 @pytest.fixture
@@ -44,7 +45,7 @@ def test_the_first_format_still_opens_whole():
     assert old["run"].items() <= new["run"].items()
     assert [part for part in old["pool"] if part not in new["pool"]] == []
     assert all(
-        before["facts"] == {n: after["facts"][n] for n in before["facts"]}
+        all(after["facts"][name] == value for name, value in before["facts"].items() if name not in UNUSED)
         for before, after in zip(old["samples"], new["samples"], strict=True)
     )
 
@@ -58,7 +59,8 @@ def test_the_second_format_still_opens_whole():
         640,
         640,
     )
-    assert result.plan().batch_size == 4
+    with pytest.raises(ValueError, match=r"format version 2.*Profile the run again"):
+        result.plan()
     result.save("again.json")
     old, new = (json.loads(path.read_text()) for path in (FIXTURES / "version2.json", Path("again.json")))
     assert load("again.json") == result
@@ -126,12 +128,18 @@ def with_pool_entry(text, table, column, value):
         (lambda text: gzip.compress(text.encode())[:-50], "truncated or damaged gzip"),
         (lambda text: b"PK\x03\x04", "not JSON"),
         (lambda text: b'{"name": "other"}', "neither a saved profile nor"),
-        (lambda text: text.replace('"version":2', '"version":3').encode(), "format version 3.*upgrade"),
+        (lambda text: text.replace('"version":3', '"version":4').encode(), "format version 4.*upgrade"),
         (lambda text: text.replace('"pool"', '"pond"').encode(), "'pool' is missing"),
         (lambda text: with_pool_entry(text, "work", "owner", 999), "work.owner is out of range"),
-        (lambda text: with_pool_entry(text, "work", "ns", "fast"), "damaged profile: work.ns: .* number, found str"),
-        (lambda text: with_pool_entry(text, "calls", "layer", None), "damaged profile: calls.layer: .* number"),
-        (lambda text: with_fact(text, "wall_ns", "slow"), "damaged profile: facts.wall_ns: expected int, found str"),
+        (
+            lambda text: with_pool_entry(text, "work", "ns", "fast"),
+            "damaged profile: work.ns: Expected `float`, got `str`",
+        ),
+        (
+            lambda text: with_pool_entry(text, "calls", "layer", None),
+            "damaged profile: calls.layer: Expected `float`, got `null`",
+        ),
+        (lambda text: with_fact(text, "wall_ns", "slow"), r"Expected `int . null`, got `str` .*facts.wall_ns"),
         (lambda text: b"[" * 10**6, "nested deeper than the limit of 32"),
     ],
 )

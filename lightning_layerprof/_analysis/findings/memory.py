@@ -28,12 +28,10 @@ def _activation_memory(run: Evidence) -> Iterator[Hit]:
         return
     saved = sampled.peak_bytes - planned.peak_bytes
     if (share := saved / sampled.peak_bytes) >= 0.1:
-        advice = (
-            f"Try checkpointing {planner.in_words(planned.layers)}, which recomputes {duration(planned.recompute_ms)}."
-        )
-        yield Hit(
-            planner.groups(planned.layers)[0], f"{evidence} {advice} Saves {size(saved)} ({percent(share)}).", share
-        )
+        names, recomputed = planner.names, duration(planned.recompute_ms)
+        advice = f"Try checkpointing {names.in_words(planned.layers)}, which recomputes {recomputed}."
+        group = next(iter(names.groups(planned.layers)))
+        yield Hit(group, f"{evidence} {advice} Saves {size(saved)} ({percent(share)}).", share)
 
 
 @rule("optimizer-memory")

@@ -50,7 +50,7 @@ def _way_out(analysis: Analysis, report: OutOfMemory) -> str:
         sampled, planned = planner.predict(None), planner.predict(None, planner.worthwhile())
         if planned.peak_bytes < 0.9 * sampled.peak_bytes:
             return (
-                f"Checkpointing {planner.in_words(planned.layers)} would take the sampled peak from "
+                f"Checkpointing {planner.names.in_words(planned.layers)} would take the sampled peak from "
                 f"{size(sampled.peak_bytes)} to {size(planned.peak_bytes)}. layerprof plan finds what fits."
             )
         return "Try a smaller batch: layerprof plan finds what fits."

@@ -1,5 +1,6 @@
-"""Predicts the memory peak and the step time at another batch size, or with checkpointing."""
+"""Predicts the memory peak at another batch size, or with checkpointing."""
 
-from .planner import Answer, CannotPlanError, Planner
+from .planner import Answer, Planner
+from .refusals import CannotPlanError
 
 __all__ = ["Answer", "CannotPlanError", "Planner"]

@@ -5,170 +5,201 @@ from __future__ import annotations
 import operator
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+from dataclasses import dataclass, field, replace
+from functools import cache, cached_property, lru_cache
 
-from ..._data.records import TRAIN, Footprint, ProfileData
-from ..._data.units import shapes, size
+import numpy as np
+
+from ..._data.records import ProfileData
+from ..._data.units import size
 from ..analysis import Analysis
-from ..names import readable_name
+from ..tables.cube import Array
 from .budget import Budget, bytes_in
-from .choice import by_group, layers_named
-from .replay import Breakdown, Curve, Replay
+from .choice import LayerNames
+from .refusals import CannotPlanError, usable_footprint
+from .replay import Breakdown
+from .scaling import Scaling
 from .search import Search
-from .step_time import StepTime
 
 _LARGEST_SCALE = 2**20
-_NEGLIGIBLE = 0.01  # Of the peak.
-_LISTED = 3
-
-
-class CannotPlanError(ValueError):
-    """The profile lacks what the answer needs."""
+_ALLOCATOR_ALLOWANCES = (1, 1.05, 1.15)  # The search goes by tensors, and tries again if the allocator needs more.
 
 
 @dataclass(frozen=True)
 class Answer:
+    """The prediction for one batch size and one choice of checkpointed layers."""
+
     batch_size: int | None  # None if it is the sampled one, and that is ambiguous.
     layers: tuple[int, ...]
     peak_bytes: int
     breakdown: Breakdown
-    needed_bytes: int  # With the margin, and what the device needs beside tensors.
-    step_ms: float | None
-    recompute_ms: float
-    memory: int | None = None
+    training_bytes: int  # The peak with its margins, and with what the device needs beside tensors.
+    step_ms: float | None  # Known only at the sampled batch size.
+    recompute_ms: float  # At the sampled batch size.
+    memory: int | None = None  # As much of the budget as the device offers.
+    other_stages: dict[str, int] = field(default_factory=dict)  # What each needs, if there is a budget.
     with_checkpoints: Answer | None = None  # A larger batch, if the largest was asked for.
 
     @property
+    def needed_bytes(self) -> int:
+        """What the most demanding stage needs."""
+        return max([self.training_bytes, *self.other_stages.values()])
+
+    @property
     def fits(self) -> bool | None:
+        """Whether every stage stays within the budget. None without one."""
         return None if self.memory is None else self.needed_bytes <= self.memory
 
 
 class Planner:
+    """Makes the plans of one profile. Every output that quotes a plan gets it from here.
+
+    Args:
+        data: The profile.
+        sampled_batch_size: The size of the sampled batch, if its shapes do not tell it.
+
+    Raises:
+        CannotPlanError: From the constructor or any prediction, if the answer could not be trusted.
+    """
+
     def __init__(self, data: ProfileData, sampled_batch_size: int | None = None) -> None:
         self._data = data
-        self.footprint = footprint = _footprint(data)
-        leading = {shape[0] for shape in footprint.batch if shape}
-        found = leading.pop() if len(leading) == 1 else None
-        self.sampled_batch_size = _count("sampled_batch_size", sampled_batch_size) or found or None
+        self.footprint = footprint = usable_footprint(data)
         self.budget = Budget(data, footprint)
-        self._replay = Replay(footprint)
-        self._curve = lru_cache(maxsize=1)(self._replay.curve)
-        self._time = StepTime(data, footprint)
+        self._scaling = Scaling(data, footprint, _count("sampled_batch_size", sampled_batch_size))
+        self.sampled_batch_size = self._scaling.sampled_batch_size
+        self.names = LayerNames(footprint)
+        self._curve = lru_cache(maxsize=2)(self._scaling.replay.curve)
 
     def answer(
         self, batch_size: int | None = None, memory: float | str | None = None, checkpoint: Iterable[str] = ()
     ) -> Answer:
-        batch_size, budget = _count("batch_size", batch_size), None if memory is None else bytes_in(memory)
-        layers = layers_named(self.footprint, [checkpoint] if isinstance(checkpoint, str) else checkpoint)
-        if budget is not None and batch_size is None:
-            return self._largest(budget, layers)
-        answer = self.predict(batch_size, layers, budget)
-        if budget is None or layers or answer.fits:
-            return answer
-        scale = self._scale(batch_size)
-        search = self._search(scale)
-        enough = search.cheapest(lambda peak: self.budget.needed(peak, scale != 1, True) <= budget)
-        return self.predict(batch_size, search.least_memory() if enough is None else enough, budget)
+        """Answers `Profile.plan`, whose arguments these are."""
+        batch_size = _count("batch_size", batch_size)
+        budget = None if memory is None else self.budget.usable(bytes_in(memory))
+        layers = self.names.find([checkpoint] if isinstance(checkpoint, str) else checkpoint)
+        if budget is None or (layers and batch_size):
+            return self.predict(batch_size, layers, budget)
+        if batch_size:
+            return self._fitted(batch_size, budget)
+        largest = self._largest(budget, layers)
+        return largest if layers else replace(largest, with_checkpoints=self._largest_with_checkpoints(largest, budget))
 
     def predict(self, batch_size: int | None, layers: Sequence[int] = (), memory: int | None = None) -> Answer:
-        scale, curve = self._scale(batch_size), self._curve(tuple(layers))
-        peak = curve.peak(scale)
-        if curve.by_square(scale) > _NEGLIGIBLE * peak:
-            raise CannotPlanError(
-                "Memory grows faster than the batch, as when every example is compared with every other, "
-                "so only the sampled batch size can be planned"
-            )
-        needed = self.budget.needed(peak, scale != 1, bool(layers))
-        times = self._time.step_ms(scale, layers), self._time.recompute_ms(scale, layers)
-        batch_size = batch_size or self.sampled_batch_size
-        return Answer(batch_size, tuple(layers), peak, curve.breakdown(scale), needed, *times, memory)
+        """Returns the prediction for that batch size, or for the sampled one, with those layers checkpointed."""
+        scale, curve = self._scaling.scale_of(batch_size), self._curve(tuple(layers))
+        self._scaling.check(curve, scale)
+        recompute_ms, sampled_ms = float(self._forward_ms[list(layers)].sum()), self._sampled.total("total_ms")
+        return Answer(
+            batch_size or self.sampled_batch_size,
+            tuple(layers),
+            curve.peak(scale),
+            curve.breakdown(scale),
+            self.budget.for_training(curve, scale, bool(layers), memory),
+            sampled_ms + recompute_ms if scale == 1 and sampled_ms is not None else None,
+            recompute_ms,
+            memory,
+            {} if memory is None else self.other_stages,
+        )
+
+    @cached_property
+    def other_stages(self) -> dict[str, int]:
+        """The memory that each stage but training needs."""
+        return self.budget.for_other_stages(self._curve(()))
 
     def least_memory(self, batch_size: int | None = None) -> list[int]:
-        return self._search(self._scale(batch_size)).least_memory()
+        """Returns the layers whose checkpointing gives the lowest peak."""
+        return self._search(batch_size).least_memory()
 
     def worthwhile(self) -> list[int]:
-        """What to advise without a budget: the repeated layers that save most for their time."""
-        return self._search(1).best_group()
-
-    def names(self, layers: Iterable[int]) -> tuple[str, ...]:
-        return tuple(self.footprint.model.layers[layer].name for layer in layers)
-
-    def groups(self, layers: Iterable[int]) -> list[str]:
-        return list(by_group(self.footprint.model, layers))
-
-    def in_words(self, layers: Iterable[int], limit: int = _LISTED) -> str:
-        parts = []
-        for group, (members, count) in by_group(self.footprint.model, layers).items():
-            name = readable_name(self._analysis, self.names(members)[0] if len(members) == 1 else group)
-            parts.append(name if len(members) in (1, count) else f"{len(members)} of the {count} {name}")
-        return ", ".join(parts[:limit]) + (f" and {len(parts) - limit} more" if len(parts) > limit else "")
+        """Returns what to advise without a budget: the repeated layers that save most for their time."""
+        return self._search(None).best_group()
 
     def obstacle(self, answer: Answer) -> str:
-        if answer.memory is not None and (fixed := self._replay.curve().peak(0)) > answer.memory:
+        """Returns a sentence on what keeps an answer from fitting."""
+        memory = answer.memory or 0
+        for stage, needed in sorted(answer.other_stages.items(), key=lambda item: -item[1]):
+            if needed > memory:
+                return f"The stage {stage} is in the way: it needs {size(needed)}. Try a smaller batch there."
+        if (fixed := self._curve(()).fixed_peak()) > memory:
             return f"What does not shrink with the batch takes {size(fixed)}, such as parameters and optimizer state."
         kind, nbytes = max(answer.breakdown.by_kind.items(), key=operator.itemgetter(1))
         return f"The largest part is {kind}, with {size(nbytes)}, and the peak is in {answer.breakdown.phase}."
 
-    def notes(self) -> Iterator[str]:
-        if len({sample.batch for sample in self._analysis.samples}) > 1:
-            yield "The batch's shapes vary, so this is from the sample with the highest peak. Others may go higher."
-        yield from self.budget.notes()
+    def notes(self, memory: int | None = None) -> Iterator[str]:
+        """Yields what a reader should know of these plans. `memory` is the budget as it was given."""
+        if len({sample.batch for sample in Analysis(self._data).samples}) > 1:
+            yield "The batch's shapes vary, so this is from the sample with the highest peak. Later ones may go higher."
+        yield from self.budget.notes(memory)
 
     @cached_property
-    def _analysis(self) -> Analysis:
-        return Analysis(self._data)
+    def _sampled(self) -> Analysis:
+        """Of the samples that had the footprint's batch."""
+        scheduled, batch = self._data.select().samples, self.footprint.batch
+        alike = tuple(sample for sample in scheduled if sample.batch == batch)
+        alike = alike or tuple(sample for sample in self._data.samples if sample.step == self.footprint.step)[:1]
+        return Analysis(ProfileData(self._data.run, alike or scheduled))
 
-    def _search(self, scale: float) -> Search:
-        return Search(self.footprint.model, self._replay, self._time.forward_ms, scale)
+    @cached_property
+    def _forward_ms(self) -> Array:
+        cube = self._sampled.cube("layer", inclusive=True)
+        by_name = dict(zip(cube.keys, np.nan_to_num(cube.reduced("forward_ms")).tolist(), strict=True))
+        return np.array([by_name.get(layer.name, 0.0) for layer in self.footprint.model.layers])
 
-    def _scale(self, batch_size: int | None) -> float:
-        if batch_size is not None and self.sampled_batch_size is None:
-            batch = shapes(list(self.footprint.batch)) or "without tensors"
-            raise CannotPlanError(f"The size of the sampled batch ({batch}) is ambiguous: give sampled_batch_size")
-        return batch_size / self.sampled_batch_size if batch_size and self.sampled_batch_size else 1.0
+    def _search(self, batch_size: int | None) -> Search:
+        scale = self._scaling.scale_of(batch_size)
+        return Search(self.footprint.model, self._scaling.replay, self._forward_ms, scale)
+
+    def _fitted(self, batch_size: int, memory: int) -> Answer:
+        """Returns the plan with the least recomputation that fits, or else the one with the lowest peak."""
+        answer = self.predict(batch_size, (), memory)
+        if answer.training_bytes <= memory:
+            return answer
+        search, scale = self._search(batch_size), self._scaling.scale_of(batch_size)
+        for allowance in _ALLOCATOR_ALLOWANCES:
+            room = memory / allowance
+            layers = search.cheapest(lambda peak, room=room: self.budget.for_tensors(peak, scale, True) <= room)  # type: ignore[misc]
+            if layers is None:
+                break
+            if (answer := self.predict(batch_size, layers, memory)).training_bytes <= memory:
+                return answer
+        return self.predict(batch_size, search.least_memory(), memory)
 
     def _largest(self, memory: int, layers: Sequence[int]) -> Answer:
-        answer = self.predict(self._most(self._replay.curve(layers), memory, bool(layers)) or 1, layers, memory)
-        if layers or not (more := self.least_memory(answer.batch_size)):
-            return answer
-        most = self._most(self._replay.curve(more), memory, True)
-        if most <= (answer.batch_size or 0) * bool(answer.fits):
-            return answer
-        try:
-            return replace(answer, with_checkpoints=self.predict(most, more, memory))
-        except CannotPlanError:
-            return answer
+        curve = self._curve(tuple(layers))
 
-    def _most(self, curve: Curve, memory: int, is_checkpointed: bool) -> int:
         def is_too_large(batch_size: int) -> bool:
-            scale = self._scale(batch_size)
-            return self.budget.needed(curve.peak(scale), scale != 1, is_checkpointed) > memory
+            return self.budget.for_training(curve, self._scaling.scale_of(batch_size), bool(layers), memory) > memory
 
         sizes = range(1, _LARGEST_SCALE * (self.sampled_batch_size or 1))
-        if not is_too_large(sizes[-1]) and curve.peak(2) == curve.peak(1):
-            raise CannotPlanError("No memory was seen to grow with the batch, so there is no largest one")
-        return bisect_left(sizes, True, key=is_too_large)
+        if any(needed > memory for needed in self.other_stages.values()):
+            return self.predict(1, layers, memory)
+        if not is_too_large(sizes[-1]):
+            raise CannotPlanError(
+                f"hardly any memory was seen to grow with the batch, so even {sizes[-1]:,} would fit. "
+                "Give a batch_size, or profile a run at the batch size that you want."
+            )
+        return self.predict(bisect_left(sizes, True, key=is_too_large) or 1, layers, memory)
+
+    def _largest_with_checkpoints(self, plain: Answer, memory: int) -> Answer | None:
+        """Asks of each size what a user who gave that size would be told, so that the two answers never disagree."""
+        fitted, most = (
+            cache(lambda batch_size: self._fitted(batch_size, memory)),
+            (plain.batch_size or 0) * bool(plain.fits),
+        )
+        try:
+            if not fitted(most + 1).fits:
+                return None
+            guess = self._largest(memory, self.least_memory(most + 1)).batch_size or 0
+            most, step = guess if guess > most and fitted(guess).fits else most + 1, 1
+            while fitted(most + step).fits:
+                most, step = most + step, 2 * step
+            return fitted(most + bisect_left(range(most + 1, most + step), True, key=lambda n: not fitted(n).fits))
+        except CannotPlanError:
+            return None
 
 
 def _count(name: str, value: int | None) -> int | None:
     if value is not None and (isinstance(value, bool) or not hasattr(value, "__index__") or value < 1):
         raise ValueError(f"{name} must be a whole number of 1 or more, not {value!r}")
     return None if value is None else int(value)
-
-
-def _footprint(data: ProfileData) -> Footprint:
-    samples = [sample for sample in data.samples if sample.stage == TRAIN]
-    if not samples:
-        cause = "no training step was sampled"
-    elif data.footprint is not None:
-        return data.footprint
-    elif not any(sample.facts.peak_bytes for sample in samples):
-        cause = "no memory events were recorded"
-    elif samples[-1].model.parameters is None:
-        cause = "a trace file does not say which tensors an operator took. Profile the run itself"
-    elif not data.timing.steps:
-        cause = "the profile is of format version 1, which did not keep each block of memory. Profile the run again"
-    else:
-        cause = "the step's blocks of memory could not be followed, as in compiled code. Profile it without compiling"
-    raise CannotPlanError(f"Cannot plan: {cause}")

@@ -14,61 +14,105 @@ import numpy as np
 
 from ..._data.records import ACTIVATIONS, BACKWARD, MEMORY_KINDS, PHASES, RECOMPUTE, TEMPORARIES, Footprint
 from ..tables.cube import Array
+from .allocator import reserved_bytes
 
 _CPU_GENERATOR_BYTES = 5056  # Each checkpoint keeps the state of the random generator.
+
+
+class Powers(NamedTuple):
+    """By block: the power of the batch size that it grows with, at least and at most."""
+
+    least: Array
+    most: Array
 
 
 class Lives(NamedTuple):
     """A column for each property of the blocks."""
 
     nbytes: Array
+    least_power: Array
     power: Array
+    device: Array
     kind: Array
     born: Array
     died: Array
 
 
 class Breakdown(NamedTuple):
+    """What makes up the peak of the fullest device."""
+
     phase: str  # Of the peak.
     by_kind: dict[str, int]  # At the peak.
     by_phase: dict[str, int]  # The highest point of each.
 
 
 class Curve:
-    """Memory over a step, at any multiple of the sampled batch."""
+    """Memory over a step on each device, at any multiple of the sampled batch, which is called the scale."""
 
     def __init__(self, lives: Lives, phases: Array) -> None:
         self._lives = lives
         self._phases = phases
+        self._devices = int(lives.device.max()) + 1
+        self._polynomials: dict[bool, Array] = {}
 
-    @cached_property
-    def _by_power(self) -> Array:
-        lives, length = self._lives, len(self._phases) + 2
-        edges = np.concatenate([lives.born, lives.died]) + 1 + np.tile(lives.power * length, 2)
-        changes = np.bincount(edges, np.concatenate([lives.nbytes, -lives.nbytes]), 3 * length)
-        return np.cumsum(changes.reshape(3, length), axis=1)[:, 1:-1]
+    def peak(self, scale: float) -> int:
+        """Returns the highest point of the fullest device. What may or may not grow counts as the larger."""
+        return round(float(self._in_use(scale, scale >= 1).max()))
 
-    def in_use(self, scale: float) -> Array:
-        fixed, linear, square = self._by_power
+    def peak_on_main_device(self, scale: float) -> int:
+        """Returns what a sample's peak would be."""
+        return round(float(self._in_use(scale, scale >= 1)[0].max()))
+
+    def fixed_peak(self) -> int:
+        """Returns the highest point of what does not grow with the batch."""
+        return round(float(self._in_use(0, True).max()))
+
+    def doubt(self, scale: float) -> float:
+        """Returns how much lower the peak is if what may or may not grow counts as the smaller."""
+        return float(self.peak(scale) - self._in_use(scale, scale < 1).max())
+
+    def by_square(self, scale: float) -> float:
+        """Returns how much of the peak is there because some blocks grow faster than the batch."""
+        fixed, linear, square = self._polynomial(scale >= 1)
+        return float(abs(self.peak(scale) - (fixed + scale * (linear + square)).max()))
+
+    def reserved(self, scale: float, limit: int | None) -> int:
+        """Returns the most that a caching allocator reserves on any device. See `reserved_bytes` for the limit."""
+        lives, sizes = self._lives, self._sizes(scale)
+        on_devices = (lives.device == device for device in range(self._devices))
+        return max(
+            reserved_bytes(sizes[on], lives.born[on], lives.died[on], len(self._phases), limit) for on in on_devices
+        )
+
+    def breakdown(self, scale: float) -> Breakdown:
+        """Returns the peak by kind and by phase."""
+        lives, totals = self._lives, self._in_use(scale, scale >= 1)
+        device, moment = np.unravel_index(totals.argmax(), totals.shape)
+        is_alive = (lives.born <= moment) & (moment < lives.died) & (lives.device == device)
+        by_kind = np.bincount(lives.kind, self._sizes(scale) * is_alive, len(MEMORY_KINDS))
+        by_phase = np.zeros(len(PHASES))
+        np.maximum.at(by_phase, self._phases, totals[device])
+        return Breakdown(PHASES[self._phases[moment]], _named(MEMORY_KINDS, by_kind), _named(PHASES, by_phase))
+
+    def _sizes(self, scale: float) -> Array:
+        lives = self._lives
+        sizes: Array = lives.nbytes * float(scale) ** (lives.power if scale >= 1 else lives.least_power)
+        return sizes
+
+    def _in_use(self, scale: float, grows_most: bool) -> Array:
+        fixed, linear, square = self._polynomial(grows_most)
         totals: Array = fixed + scale * (linear + scale * square)
         return totals
 
-    def peak(self, scale: float) -> int:
-        return round(float(self.in_use(scale).max()))
-
-    def by_square(self, scale: float) -> float:
-        """How much of the peak is there because some blocks grow faster than the batch."""
-        fixed, linear, square = self._by_power
-        return float(abs(self.peak(scale) - (fixed + scale * (linear + square)).max()))
-
-    def breakdown(self, scale: float) -> Breakdown:
-        lives, totals = self._lives, self.in_use(scale)
-        moment = int(totals.argmax())
-        sizes = lives.nbytes * float(scale) ** lives.power * ((lives.born <= moment) & (moment < lives.died))
-        by_kind = np.bincount(lives.kind, sizes, len(MEMORY_KINDS))
-        by_phase = np.zeros(len(PHASES))
-        np.maximum.at(by_phase, self._phases, totals)
-        return Breakdown(PHASES[self._phases[moment]], _named(MEMORY_KINDS, by_kind), _named(PHASES, by_phase))
+    def _polynomial(self, grows_most: bool) -> Array:
+        """Returns the bytes in use by power, device and moment."""
+        if grows_most not in self._polynomials:
+            lives, length = self._lives, len(self._phases) + 2
+            row = (lives.power if grows_most else lives.least_power) * self._devices + lives.device
+            edges = np.concatenate([lives.born, lives.died]) + 1 + np.tile(row * length, 2)
+            changes = np.bincount(edges, np.concatenate([lives.nbytes, -lives.nbytes]), 3 * self._devices * length)
+            self._polynomials[grows_most] = np.cumsum(changes.reshape(3, self._devices, length), axis=2)[..., 1:-1]
+        return self._polynomials[grows_most]
 
 
 def _named(names: Collection[str], sizes: Array) -> dict[str, int]:
@@ -76,10 +120,14 @@ def _named(names: Collection[str], sizes: Array) -> dict[str, int]:
 
 
 class Replay:
-    def __init__(self, footprint: Footprint) -> None:
-        blocks = {name: np.asarray(column) for name, column in footprint.blocks.items()}
+    """Makes the curve of a footprint, as it was or with some layers checkpointed."""
+
+    def __init__(self, footprint: Footprint, powers: Powers) -> None:
+        blocks = {name: np.asarray(column) for name, column in footprint.blocks.items()} | powers._asdict()
         order = np.argsort(blocks["born"], kind="stable")
-        self.lives = Lives(*(blocks[name][order] for name in ("bytes", "power", "kind", "born", "died")))
+        self.lives = Lives(
+            *(blocks[name][order] for name in ("bytes", "least", "most", "device", "kind", "born", "died"))
+        )
         self._used, self._cached = blocks["used"][order], blocks["cached"][order] == 1
         self._ends_before_use = blocks["ends_before_use"][order]
         self.calls = {name: np.asarray(column) for name, column in footprint.calls.items()}
@@ -90,7 +138,7 @@ class Replay:
         self._phases = np.asarray(footprint.phases["phase"])[stretch]
 
     def curve(self, layers: Collection[int] = ()) -> Curve:
-        """With every call of those layers checkpointed."""
+        """Returns the curve with every call of those layers checkpointed."""
         lives, calls = self.lives, self.calls
         chosen = self._outermost(np.flatnonzero(np.isin(calls["layer"], list(layers)) & (self.saved_bytes > 0)))
         if not len(chosen):
@@ -109,7 +157,7 @@ class Replay:
         shift = moved[backward] - lengths - start
         again = born <= last[at]
         died_again = np.where(is_saved, moved[died], np.minimum(died, last[at] + 1) + shift[at])
-        second = Lives(lives.nbytes[block], lives.power[block], lives.kind[block], born + shift[at], died_again)
+        second = Lives(*(column[block] for column in lives))._replace(born=born + shift[at], died=died_again)
 
         new_died, kind = moved[lives.died], lives.kind.copy()
         forward_end = self._backward_starts[np.searchsorted(self._backward_starts, end)]
@@ -128,7 +176,8 @@ class Replay:
         phases = np.full(moved[-2], RECOMPUTE)
         phases[moved[:-2]] = self._phases
         ones, ends = np.ones_like(chosen), moved[calls["backward_end"][chosen] - 1] + 1
-        generators = Lives(ones * self._generator_bytes, ones * 0, ones * TEMPORARIES, moved[start], ends)
+        none = np.zeros_like(chosen)
+        generators = Lives(ones * self._generator_bytes, none, none, none, ones * TEMPORARIES, moved[start], ends)
         columns = zip(first, second, generators, strict=True)
         return Curve(Lives(*(np.concatenate([a, b[again], c]) for a, b, c in columns)), phases)
 
@@ -138,7 +187,7 @@ class Replay:
         return self._sum_saved(lambda block, _: self.lives.nbytes[block])
 
     def net_savings(self, scale: float) -> Array:
-        """By call: what checkpointing would free, less the inputs that it would keep and nothing keeps now."""
+        """Returns by call what checkpointing would free, less the inputs that it would keep and nothing keeps now."""
         lives, end = self.lives, self.calls["end"]
         sizes = lives.nbytes * float(scale) ** lives.power
         freed = self._sum_saved(lambda block, call: sizes[block] * ~self._is_read_after(block, call))

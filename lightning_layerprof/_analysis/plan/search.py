@@ -23,6 +23,8 @@ _MOST_REMOVALS = 48
 
 
 class Search:
+    """Looks for layers to checkpoint at one multiple of the sampled batch. `forward_ms` is each layer's cost."""
+
     def __init__(self, model: Model, replay: Replay, forward_ms: Array, scale: float) -> None:
         count, layer = len(model.layers), replay.calls["layer"]
         self._parents = [layer.parent for layer in model.layers]
@@ -37,12 +39,12 @@ class Search:
         self._saving[[0, *layer[replay.calls["overwritten"] == 1]]] = 0
 
     def least_memory(self) -> list[int]:
-        """With the least recomputation, among the ways that come close to the lowest peak."""
+        """Returns the layers with the least recomputation, among the ways that come close to the lowest peak."""
         peaks = [self._peak(cut) for cut in ([], *self._cuts())]
         return self.cheapest(lambda peak: peak <= min(peaks) + 0.02 * (peaks[0] - min(peaks))) or []
 
     def best_group(self) -> list[int]:
-        """Something that is easy to say: one group of repeated layers, or the children of one layer."""
+        """Returns a choice that is easy to say: one group of repeated layers, or the children of one layer."""
         groups: dict[str | int, list[int]] = defaultdict(list)
         for layer in np.flatnonzero(self._saving > 0).tolist():
             groups[self._groups[layer]].append(layer)
@@ -53,6 +55,8 @@ class Search:
         return max(close, key=lambda option: gains[tuple(option)] / self._time(option), default=[])
 
     def cheapest(self, is_enough: Callable[[int], bool]) -> list[int] | None:
+        """Returns the layers with the least recomputation whose peak is low enough, or None if there are none."""
+
         def suffices(layers: list[int]) -> bool:
             return is_enough(self._peak(layers))
 

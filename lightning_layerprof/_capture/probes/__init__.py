@@ -4,15 +4,33 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from . import compiled_layers, custom_operators, early_stop, recomputation, shape_hazards
+from . import (
+    backward_passes,
+    compiled_layers,
+    custom_operators,
+    graph_capture,
+    other_profilers,
+    recomputation,
+    swaps,
+    transforms,
+    user_ranges,
+)
 from .context import Context
 
+__all__ = ["PROBES", "Context", "other_profilers", "user_ranges"]
+
 PROBES: dict[str, Callable[[Context], None]] = {
-    "recomputation": recomputation.attach,
-    "early stop": early_stop.attach,
-    "custom operators": custom_operators.attach,
-    "compiled layers": compiled_layers.attach,
-    "transforms": shape_hazards.notice_transforms,
-    "swapping": shape_hazards.make_way_for_swaps,
+    probe.FEATURE: probe.attach
+    for probe in (
+        other_profilers,
+        recomputation,
+        user_ranges,
+        backward_passes,
+        custom_operators,
+        compiled_layers,
+        transforms,
+        swaps,
+        graph_capture,
+    )
 }
 """By the feature of `_torch.names` that each relies on."""

@@ -9,8 +9,11 @@ from ..._events import FUSED, CompiledCall, FusedKernel, Share
 from ..._torch import inductor
 from .context import Context
 
+FEATURE = inductor.FEATURE
+
 
 def attach(context: Context) -> None:
+    """Gives every generated module a listener, which marks each kernel call in the recording."""
     graphs: dict[int, tuple[CompiledCall, ...]] = {}
 
     def listener(name: str, generated: bool, first: bool, describe: Callable[[], Any]) -> None:
@@ -24,6 +27,6 @@ def attach(context: Context) -> None:
             kernel = FusedKernel((), (), generated, None)
         context.marks.point(FUSED, kernel, name)
 
-    sheltered = context.attachments.shelter(listener)
+    guarded = context.attachments.guard(listener)
     for module in inductor.generated_modules():
-        context.attachments.plain.replace(module, inductor.LISTENER, sheltered)
+        context.attachments.plain.replace(module, inductor.LISTENER, guarded)

@@ -11,15 +11,16 @@ from ..._torch.names import look_up
 from ..marks import Marks
 from .context import Context
 
+FEATURE = "custom operators"
 OPERATOR_ENTRY = "_op"
 
 
 def attach(context: Context) -> None:
-    """Switching that dispatch off would do too, but the other one is stricter and could raise in a sampled step."""
-    overloads = [definition._opoverload for definition in list(look_up("custom operators").OPDEFS.values())]
+    """Wraps each such operator. torch's other way to dispatch them is stricter, and could raise in a sampled step."""
+    overloads = [definition._opoverload for definition in list(look_up(FEATURE).OPDEFS.values())]
     in_python = [overload for overload in overloads if getattr(overload, "_pyobj_dispatcher", None) is not None]
-    shelter = context.attachments.shelter
-    announce, close = shelter(partial(_announce, context.marks)), shelter(context.marks.close)
+    guard = context.attachments.guard
+    announce, close = guard(partial(_announce, context.marks)), guard(context.marks.close)
 
     @never_compiled
     def call(operator: object, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -27,7 +28,7 @@ def attach(context: Context) -> None:
         try:
             return original(*args, **kwargs)
         finally:
-            close(key)
+            close(key or "")
 
     def replace_entries() -> Callable[[], None]:
         # Libraries define hundreds, and their own `__setattr__` is slow.

@@ -5,19 +5,20 @@ from __future__ import annotations
 import gc
 import sys
 import weakref
-from collections.abc import Callable
 from typing import Any
 
 import torch.profiler
 
 from ..._torch.names import look_up
 from ..attachments import Attachments
+from ..reasons import Abandoned
+from .context import Context
 
 FEATURE = "other profilers"
 
 
 class _Instances:
-    """Of `torch.profiler.profile`. Searching the heap takes longer than a sample, so it is done only for a new one."""
+    """Finds the instances of `torch.profiler.profile`. That is slow, so the heap is searched only for a new one."""
 
     def __init__(self) -> None:
         self._known: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -37,21 +38,22 @@ _instances = _Instances()
 
 
 def is_any_active(attachments: Attachments) -> bool:
+    """Returns whether a `torch.profiler.profile` is recording or warming up."""
     try:
         private = look_up(FEATURE)
         was_scheduled = "ProfilerStep" in private.step_dict
         return bool(private.is_profiler_enabled) or (was_scheduled and any(map(_is_warming_up, _instances.find())))
     except Exception as error:
-        attachments.lose(FEATURE, error)
+        attachments.disable(FEATURE, error)
         return False
 
 
-def make_way(attachments: Attachments, give_up: Callable[[], None]) -> None:
+def attach(context: Context) -> None:
     """A second profiler would silently empty the first, so ours stops before another one starts."""
     look_up(FEATURE)
     for name in ("_prepare_trace", "_start_trace"):
-        attachments.before(
-            attachments.while_profiling, FEATURE, torch.autograd.profiler.profile, name, lambda _: give_up()
+        context.attachments.while_profiling.wrap(
+            torch.autograd.profiler.profile, name, lambda _: context.abandon(Abandoned.OTHER_PROFILER)
         )
 
 

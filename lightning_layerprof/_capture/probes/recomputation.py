@@ -6,19 +6,22 @@ from collections.abc import Callable
 from typing import Any
 
 from ..._data.records import RECOMPUTE
-from ..._events import PHASE, Phase
+from ..._events import PHASE, PhaseRange
 from ..._torch.dynamo import never_compiled
 from ..._torch.names import look_up
 from .context import Context
 
+FEATURE = "recomputation"
+
 
 def attach(context: Context) -> None:
-    frame_type, calls, marks = look_up("recomputation").CheckpointFrame, context.calls, context.marks
-    original, shelter = frame_type.__init__, context.attachments.shelter
+    """Has each checkpoint that is made from now on open a range around its recomputation."""
+    frame_type, calls, marks = look_up(FEATURE).CheckpointFrame, context.calls, context.marks
+    original, guard = frame_type.__init__, context.attachments.guard
     if original.__code__.co_varnames[1] != "recompute_fn":
         raise TypeError("a checkpoint's frame no longer takes its function first")
-    open_range = shelter(lambda caller: marks.open(PHASE, Phase(RECOMPUTE, caller)) if calls.attached else "")
-    close_range = shelter(marks.close)
+    open_range = guard(lambda caller: marks.open(PHASE, PhaseRange(RECOMPUTE, caller)) if calls.attached else "")
+    close_range = guard(marks.close)
 
     @never_compiled
     def initialize(frame: object, recompute_fn: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
@@ -31,8 +34,8 @@ def attach(context: Context) -> None:
             try:
                 return recompute_fn(*inputs, **options)
             finally:
-                close_range(key)
+                close_range(key or "")
 
         original(frame, recompute, *args, **kwargs)
 
-    context.attachments.guarded.replace(frame_type, "__init__", initialize)
+    context.attachments.hidden_from_dynamo.replace(frame_type, "__init__", initialize)

@@ -7,171 +7,104 @@ from collections.abc import Sized
 from functools import partial
 from typing import Any
 
-from ..._capture.session import Session
-from ..._capture.shelter import Shelter
 from ..._data.records import BACKWARD, CALLBACKS, CHECKPOINT, DATA, FORWARD, OPTIMIZER
-from ..._events import PHASE, Phase
-from ..._sampling import fetches
-from ..._sampling.sampler import Sampler
-from ..._torch.patches import Patches
-from ..wrapping import Wrapper
+from ..._events import PhaseRange
+from ..._sampling.run import Run
+from ..adapter import Loop
+from ..fetches import time_fetches
 
 _HOOKS_IN_STEP = ("on_step_begin", "on_substep_end", "on_pre_optimizer_step", "on_optimizer_step", "on_step_end")
 
 
-class Loop:
-    """No hook runs before a fetch, an evaluation's batch or a checkpoint, so the Trainer's methods are wrapped."""
+class HuggingFaceLoop(Loop):
+    """No hook runs before a fetch, an evaluation's batch or a checkpoint, so the Trainer's methods are wrapped.
 
-    def __init__(self, trainer: Any, sampler: Sampler, own_callback: object) -> None:
-        self._trainer = trainer
-        self._sampler = sampler
+    Args:
+        trainer: The Trainer.
+        run: The run that is told.
+        own_callback: Our callback, whose hooks are no part of the step.
+    """
+
+    def __init__(self, trainer: Any, run: Run, own_callback: object) -> None:
+        super().__init__(trainer, run)
         self._own_callback = own_callback
-        self._wrap = Wrapper(sampler)
-        self._for_run, self._for_evaluation, self._listening = Patches(), Patches(), Patches()
-        self._open_phases: dict[Phase, str] = {}
-        self._is_epochs_first = False
-        self._completed_at: int | None = None
-        self._fetch_began = self._batches = 0
-
-    def open(self) -> None:
-        wrap, trainer = partial(self._wrap, self._for_run), self._trainer
-        wrap(trainer, "get_batch_samples", self._fetch_starts, self._fetch_ends)
-        wrap(trainer, "training_step", self._batch_starts, lambda *_: self._sampler.got_batch(None))
-        # A subclass may evaluate in its own way, without the loop whose batches we follow.
-        for name, account in (("_evaluate", "validate"), ("_save_checkpoint", CHECKPOINT)):
-            wrap(trainer, name, partial(self._aside_starts, account), lambda *_: self._sampler.end_interlude())
-        wrap(trainer.callback_handler, "on_step_end", lambda *_: self._close(Phase(OPTIMIZER)), self._step_completes)
-
-    def close(self, error: BaseException | None) -> None:
-        try:
-            self.epoch_ends(error)
-        finally:
-            self._for_evaluation.undo()
-            self._for_run.undo()
-
-    def epoch_starts(self) -> None:
-        self._is_epochs_first = True
-
-    def epoch_ends(self, error: BaseException | None = None) -> None:
-        try:
-            self._end_step_if_complete()
-            self._sampler.discard_step(error)  # Without an error, the loader had no more batches for it.
-        finally:
-            self._stop_listening()
-
-    def evaluation_starts(self, stage: str, loader: object) -> None:
-        try:
-            length = len(loader) if isinstance(loader, Sized) else math.inf
-        except TypeError:  # Its dataset has no length.
-            length = math.inf
-        self._interlude_starts(stage, length)
         self._batches = 0
-        wrap = partial(self._wrap, self._for_evaluation)
-        wrap(self._trainer, "prediction_step", self._evaluation_batch_starts)
-        wrap(self._trainer.callback_handler, "on_prediction_step", self._evaluation_batch_ends)
-        fetches.time_fetches(self._for_evaluation, Shelter()(self._sampler.waited))
 
-    def evaluation_ends(self, error: BaseException | None) -> None:
-        self._stop_listening()
-        self._for_evaluation.undo()
-        self._sampler.discard_step(error)
-        self._sampler.end_interlude()
+    def attach(self) -> None:
+        wrap, trainer = self.for_run.wrap, self.trainer
+        wrap(trainer, "get_batch_samples", self._step_fetches, self._step_has_fetched)
+        wrap(trainer, "training_step", self._batch_starts)
+        # A subclass may evaluate in its own way, without the loop whose batches we follow.
+        for name, stage in (("_evaluate", "validate"), ("_save_checkpoint", CHECKPOINT)):
+            wrap(trainer, name, lambda *_, stage=stage, **__: self.stage_starts(stage), lambda _: self.run.end_stage())
+        update_ends = partial(self._close_phase, PhaseRange(OPTIMIZER))
+        wrap(trainer.callback_handler, "on_step_end", update_ends, self._step_has_ended)
 
-    def _fetch_starts(self, *_: object) -> None:
-        self._end_step_if_complete(is_followed_by_next=True)
-        step = self._sampler.step
-        if step is None or not step.is_running:
-            self._sampler.begin_step(self._trainer.state.global_step, self._is_epochs_first)
-            self._is_epochs_first = False
-            self._listen()
-        self._open(Phase(DATA))
-        self._fetch_began = self._sampler.now()
-
-    def _fetch_ends(self, *_: object) -> None:
-        self._sampler.waited(self._sampler.now() - self._fetch_began)
-        self._close(Phase(DATA))
-
-    def _batch_starts(self, _model: object = None, batch: object = None, *_: object) -> None:
-        step = self._sampler.step
-        if step is not None and not step.is_running:  # A callback has evaluated between two of its batches.
-            self._sampler.begin_step(step.number)
-            self._listen()
-        self._sampler.got_batch(batch)
-
-    def _step_completes(self, *_: object) -> None:
-        self._completed_at = self._sampler.now()
-        if (step := self._sampler.step) is not None and step.session is not None:
-            self._end_step_if_complete()
-
-    def _end_step_if_complete(self, is_followed_by_next: bool = False) -> None:
-        """What lies between two steps is the first one's. What leads to anything else is not."""
-        if self._completed_at is not None:
-            at, self._completed_at = None if is_followed_by_next else self._completed_at, None
-            self._stop_listening()
-            self._sampler.end_step(at)
-
-    def _evaluation_batch_starts(self, _model: object = None, batch: object = None, *_: object) -> None:
-        self._batches += 1
-        self._sampler.begin_batch(self._batches - 1)
-        self._sampler.got_batch(batch)
-        self._listen()
-        self._open(Phase(FORWARD))
-
-    def _evaluation_batch_ends(self, *_: object) -> None:
-        self._close(Phase(FORWARD))
-        self._stop_listening()
-        self._sampler.end_step()
-
-    def _aside_starts(self, account: str, *_: object) -> None:
-        self._interlude_starts(account)
-
-    def _interlude_starts(self, account: str, *lengths: float) -> None:
-        self._end_step_if_complete()
-        self._stop_listening()
-        self._sampler.begin_interlude(account, lengths)
-
-    @property
-    def _session(self) -> Session | None:
-        step = self._sampler.step
-        return step.session if step is not None and self._sampler.is_recording else None
-
-    def _listen(self) -> None:
-        """While a step is sampled, tells the recording which phase it is in."""
-        if (session := self._session) is None:
-            return
-        self._stop_listening()
-        trainer = self._trainer
+    def attach_to_sample(self) -> None:
+        trainer, wrap = self.trainer, self.for_sample.wrap
         methods = [
-            (trainer, "_prepare_inputs", Phase(DATA)),
-            (trainer, "compute_loss", Phase(FORWARD)),
-            (trainer.accelerator, "backward", Phase(BACKWARD)),
-            (trainer.accelerator, "clip_grad_norm_", Phase(OPTIMIZER)),
+            (trainer, "_prepare_inputs", PhaseRange(DATA)),
+            (trainer, "compute_loss", PhaseRange(FORWARD)),
+            (trainer.accelerator, "backward", PhaseRange(BACKWARD)),
+            (trainer.accelerator, "clip_grad_norm_", PhaseRange(OPTIMIZER)),
         ]
         methods += [
-            (callback, hook, Phase(CALLBACKS, callback=f"{type(callback).__name__}.{hook}"))
+            (callback, hook, PhaseRange(CALLBACKS, callback=f"{type(callback).__name__}.{hook}"))
             for callback in trainer.callback_handler.callbacks
             for hook in _HOOKS_IN_STEP
             if callback is not self._own_callback and _overrides(callback, hook)
         ]
         for target, name, phase in methods:
-            self._wrap(self._listening, target, name, partial(self._open, phase), partial(self._close, phase))
-        update_starts = partial(self._open, Phase(OPTIMIZER))  # With the scheduler and the clearing of gradients.
-        self._wrap(self._listening, trainer.callback_handler, "on_pre_optimizer_step", after=update_starts)
-        session.attachments.adopt(self._listening)
+            wrap(target, name, partial(self._open_phase, phase), partial(self._close_phase, phase))
+        # It lasts until `on_step_end`, and so has the scheduler and the clearing of gradients.
+        wrap(trainer.callback_handler, "on_pre_optimizer_step", after=partial(self._open_phase, PhaseRange(OPTIMIZER)))
 
-    def _stop_listening(self) -> None:
-        if self._listening:
-            self._listening.undo()
-        self._open_phases.clear()
+    def evaluation_starts(self, stage: str, loader: object) -> None:
+        """An evaluation or a prediction begins, over that loader."""
+        try:
+            length = len(loader) if isinstance(loader, Sized) else math.inf
+        except TypeError:  # Its dataset has no length.
+            length = math.inf
+        self.stage_starts(stage, [length])
+        self._batches = 0
+        self.for_evaluation.wrap(self.trainer, "prediction_step", self._evaluation_batch_starts)
+        self.for_evaluation.wrap(self.trainer.callback_handler, "on_prediction_step", self._evaluation_batch_ends)
+        time_fetches(self.for_evaluation, self.run)
 
-    def _open(self, phase: Phase, *_: object) -> None:
-        if (session := self._session) is not None and phase not in self._open_phases:
-            self._open_phases[phase] = session.marks.open(PHASE, phase)
+    def _step_fetches(self, *_: object, **__: object) -> None:
+        self.enter_step(self.trainer.state.global_step)
+        self._open_phase(PhaseRange(DATA))
+        self.fetch_starts()
 
-    def _close(self, phase: Phase, *_: object) -> None:
-        key, session = self._open_phases.pop(phase, None), self._session
-        if key is not None and session is not None:
-            session.marks.close(key)
+    def _step_has_fetched(self, _: object) -> None:
+        self.fetch_ends()
+        self._close_phase(PhaseRange(DATA))
+
+    def _batch_starts(self, model: object = None, inputs: object = None, *_: object, **__: object) -> None:
+        if (step := self.run.timer.step) is not None:  # A callback may have evaluated between two of its batches.
+            self.enter_step(step.number)
+        self.got_batch(inputs)
+
+    def _step_has_ended(self, _: object) -> None:
+        self.step_completes()
+        if self.run.is_sampling:
+            self.end_step_if_complete()
+
+    def _evaluation_batch_starts(self, model: object = None, inputs: object = None, *_: object, **__: object) -> None:
+        self._batches += 1
+        self.run.begin_batch(self._batches - 1)
+        self.got_batch(inputs)
+        self._open_phase(PhaseRange(FORWARD))
+
+    def _evaluation_batch_ends(self, *_: object, **__: object) -> None:
+        self._close_phase(PhaseRange(FORWARD))
+        self.evaluation_batch_ends()
+
+    def _open_phase(self, phase: PhaseRange, /, *_: object, **__: object) -> None:
+        self.open_range(phase, phase)
+
+    def _close_phase(self, phase: PhaseRange, /, *_: object, **__: object) -> None:
+        self.close_range(phase)
 
 
 def _overrides(callback: object, hook: str) -> bool:

@@ -11,24 +11,25 @@ import threading
 import weakref
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
-from typing import Any
+from functools import cached_property, partial
+from typing import Any, cast
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from ..._sampling.engine import Engine
 from ..._sampling.options import Options
 from ..._sampling.out_of_memory import is_out_of_memory
-from ..._sampling.publisher import Destination
-from ..._sampling.sampler import Sampler
-from ..._sampling.samples import Training
+from ..._sampling.training import Destination, Training
 from ..._storage.files import join
+from ..._torch.guard import CallbackGuard
+from ..._torch.names import CORE, look_up
+from ..._torch.patches import FinishedCall, Patches
 from ..destinations import rank_and_world_size
 from .models import find_model
 from .routine import Routine
-from .run import Run
-from .stand_ins import Ending, is_in_backward, observed
+from .steps import Steps
 
 _WATCHED_STEPS = 2  # After the first, which often compiles.
 _FIRST_STEP = _WATCHED_STEPS + 1  # That can be sampled.
@@ -40,60 +41,74 @@ class PlainLoop:
     """A step ends when the leader has stepped. That is the optimizer that joined last, such as a GAN's second.
 
     A new leader means a new routine. If the old one takes no part in it, as in the next fold, it is a new training.
+
+    Args:
+        options: The user's options.
+        on_found: Called once a training has been found.
     """
 
     def __init__(self, options: Options, on_found: Callable[[], None]) -> None:
         at_steps = [max(step, _FIRST_STEP) for step in options.at_steps]
         self._options = replace(options, warmup_steps=max(options.warmup_steps, _FIRST_STEP), at_steps=at_steps)
         self._on_found = on_found
-        self._faults = (sampler := self._new_sampler()).faults
-        self._sampler = sampler
-        self._earlier: tuple[Sampler, weakref.ref[Optimizer]] | None = None  # With its leader. Its summary waits.
+        self._engine = self._new_engine()
+        self._errors = self._engine.errors
+        self._patches = Patches(CallbackGuard(self._give_up))  # They stay for good.
+        self._wrapped: weakref.WeakSet[type] = weakref.WeakSet()
+        self._earlier: tuple[Engine, weakref.ref[Optimizer]] | None = None  # With its leader. Its summary waits.
         self._made: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._updates: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()  # In this step.
         self._taking_part: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._leader: weakref.ref[Optimizer] | None = None
         self._routine: Routine | None = None
-        self._run: Run | None = None
+        self._steps: Steps | None = None
         self._thread: int | None = None
         self._trainings = self._runs = 0
         self._is_updating = self._is_over = False
         self.why_idle = "no optimizer stepped outside a backward pass and outside fully compiled code"
         # The scaler may skip the update, and the step has ended all the same.
-        scaler: Any = torch.amp.GradScaler
-        scaler.step = observed(scaler.step, lambda _, *others: self._update_starts(*others), self._give_up)
+        scaler_steps = lambda _, *others, **named: self._update_starts(*others, **named)  # noqa: E731
+        self._patches.wrap(torch.amp.GradScaler, "step", scaler_steps, self._update_ends)
         atexit.register(self.finish)
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._forked)
 
     def optimizer_made(self, optimizer: Optimizer) -> None:
-        """Before a scheduler takes hold of its `step`."""
+        """Takes in a new optimizer, and wraps its `step` before a scheduler takes hold of that."""
         self._made.add(optimizer)
-        kind: Any = type(optimizer)
-        if not getattr(kind.step, "_layerprof", False):
-            kind.step = observed(kind.step, self._update_starts, self._give_up)
-            kind.step._layerprof = True
+        if type(optimizer) not in self._wrapped:
+            self._wrapped.add(type(optimizer))
+            self._patches.wrap(type(optimizer), "step", self._update_starts, self._update_ends)
 
     def finish(self) -> None:
+        """Stops following, saves the profile and prints its summary."""
         if self._is_over:
             return
         self._is_over, error = True, getattr(sys, "last_value", None)  # What the script has died of.
-        with self._faults.surviving("profiler", "finish the profile"):
-            had_run = self._run is not None
+        with self._errors.reporting("profiler", "finish the profile"):
+            had_run = self._steps is not None
             self._end_routine(error)
             if not had_run and error is not None and is_out_of_memory(error):
                 self._report_early(error)
-            self._sampler.expect_run(False)
+            self._engine.compile_watch.close()
             self._show_earlier()
 
-    def _new_sampler(self) -> Sampler:
-        sampler = Sampler(self._options)
-        sampler.keeps_off_stdout = True
-        sampler.expect_run()
-        return sampler
+    def _new_engine(self) -> Engine:
+        engine = Engine(self._options)
+        engine.prints_to_stderr = True
+        engine.compile_watch.keep_watching()  # What the first steps compile must know its layers too.
+        return engine
 
-    def _update_starts(self, optimizer: Any = None, *_: object) -> Ending | None:
-        if self._is_over or self._is_updating or self._thread not in (None, threading.get_ident()) or is_in_backward():
+    @cached_property
+    def _graph_task(self) -> Callable[[], int]:
+        current: Callable[[], int] = look_up(CORE).current_graph_task_id
+        return current
+
+    def _update_starts(self, optimizer: Any = None, *_: object, **__: object) -> Optimizer | None:
+        """Returns the optimizer, if this update is one that counts."""
+        if self._is_over or self._is_updating or self._thread not in (None, threading.get_ident()):
+            return None
+        if self._graph_task() != -1:  # Inside a backward pass no recording can start or stop.
             return None
         while optimizer not in self._made and hasattr(optimizer, "optimizer"):  # A wrapper of Fabric or Accelerate.
             optimizer = optimizer.optimizer
@@ -104,15 +119,18 @@ class PlainLoop:
             # A process that multiprocessing has forked ends without `atexit`.
             if multiprocessing.parent_process() is not None:
                 multiprocessing.util.Finalize(None, self.finish, exitpriority=0)
-        if self._run is not None:
-            self._run.update_starts()
+        if self._steps is not None:
+            self._steps.update_starts()
         self._is_updating = True
-        return partial(self._update_ends, optimizer)
+        return cast(Optimizer, optimizer)
 
-    def _update_ends(self, optimizer: Optimizer, error: BaseException | None) -> None:
+    def _update_ends(self, call: FinishedCall) -> None:
+        if (optimizer := call.token) is None:
+            return
         self._is_updating = False
-        if error is not None:
-            self._sampler.discard_step(error)
+        if call.error is not None:
+            if self._engine.run is not None:
+                self._engine.run.discard_step(call.error)
             return
         count = self._updates[optimizer] = self._updates.get(optimizer, _MOST_UPDATES_IN_STEP) + 1
         if count > _MOST_UPDATES_IN_STEP:  # Also if it is new.
@@ -127,12 +145,12 @@ class PlainLoop:
         self._taking_part.clear()
         self._count_anew()
         self._leader = weakref.ref(leader, self._leader_is_gone)
-        self._routine = Routine()
+        self._routine = Routine(self._engine.now)
         self.why_idle = f"the newest optimizer stepped fewer than {_FIRST_STEP + 1} times"
 
     def _leader_is_gone(self, _: object) -> None:
         """The script has let go of its optimizer, so we let go of its model."""
-        with self._faults.surviving("profiler", "finish the profile"):
+        with self._errors.reporting("profiler", "finish the profile"):
             if not self._is_over:
                 self._end_routine(None)
 
@@ -142,8 +160,8 @@ class PlainLoop:
 
     def _step_ends(self) -> None:
         self._count_anew()
-        if self._run is not None:
-            self._run.step_ends()
+        if self._steps is not None:
+            self._steps.step_ends()
         elif self._routine is not None:
             self._routine.step_ends()
             if self._routine.steps == _WATCHED_STEPS:
@@ -155,25 +173,26 @@ class PlainLoop:
         self._runs += 1
         if self._runs > _MOST_RUNS:
             advice = "Recorder can mark the steps of such a loop."
-            self._faults.warn_once("runs", f"Sampling stopped, as the script keeps making new optimizers. {advice}")
+            self._errors.warn_once("runs", f"Sampling stopped, as the script keeps making new optimizers. {advice}")
             self.finish()
         elif training := self._next_training(routine.called, list(self._taking_part)):
-            self._run = Run(self._sampler, training, routine, _FIRST_STEP)
+            run = self._engine.begin_run(training)
+            self._steps = Steps(self._engine, run, training.model, routine, _FIRST_STEP) if run else None
 
     def _report_early(self, error: BaseException) -> None:
         """Memory most often runs out in the first steps."""
-        if training := self._next_training([], list(self._made)):
-            self._sampler.begin_run(training)
-            self._sampler.discard_step(error)
-            self._sampler.end_run(failed=True)
-            self._sampler.show_summary()
+        if (training := self._next_training([], list(self._made))) and (run := self._engine.begin_run(training)):
+            run.discard_step(error)
+            self._engine.end_run(failed=True)
+            self._engine.show_summary()
 
     def _next_training(self, called: list[nn.Module], optimizers: list[Optimizer]) -> Training | None:
         if (model := find_model(called, optimizers)) is None:
             self.why_idle = "the steps called no torch.nn.Module with parameters, and updated none"
             return None
         if self._earlier is not None and self._earlier[1]() in optimizers:
-            self._earlier, self._trainings = None, self._trainings - 1  # Its steps were only parts of steps.
+            # Its steps were only parts of steps, so this run takes its place.
+            self._engine.file, self._earlier, self._trainings = self._earlier[0].file, None, self._trainings - 1
         self._show_earlier()
         self._on_found()
         self._trainings += 1
@@ -184,12 +203,12 @@ class PlainLoop:
         return Training(model, partial(list, weakref.WeakSet(optimizers)), None, destination)
 
     def _end_routine(self, error: BaseException | None) -> None:
-        run, routine, self._run, self._routine = self._run, self._routine, None, None
+        steps, routine, self._steps, self._routine = self._steps, self._routine, None, None
         if routine is not None:
             routine.stop()
-        if run is not None and self._leader is not None:
-            run.close(error)
-            self._earlier, self._sampler = (self._sampler, self._leader), self._new_sampler()
+        if steps is not None and self._leader is not None:
+            steps.close(error)
+            self._earlier, self._engine = (self._engine, self._leader), self._new_engine()
 
     def _show_earlier(self) -> None:
         earlier, self._earlier = self._earlier, None
@@ -200,10 +219,10 @@ class PlainLoop:
         with contextlib.suppress(Exception):
             self.finish()
         self.why_idle = "the profiler failed"
-        self._faults.survive("profiler", "follow the loop", error)
+        self._errors.report("profiler", "follow the loop", error)
 
     def _forked(self) -> None:
         """A DataLoader's worker is not the training. A rank that is forked before the first step is."""
         self._is_over |= self._thread is not None
-        if self._run is not None:
-            self._run.leave()
+        if self._steps is not None:
+            self._steps.leave()

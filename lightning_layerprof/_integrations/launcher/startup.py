@@ -15,7 +15,8 @@ from typing import TYPE_CHECKING, Any
 from .imports import AfterImport
 
 if TYPE_CHECKING:
-    from ..._sampling.faults import Faults
+    from ..._sampling.errors import ErrorReporter
+    from ..._torch.patches import FinishedCall
     from .plain_loop import PlainLoop
 
 DEFAULT_FOLDER = "layerprof_logs"
@@ -23,7 +24,7 @@ _SETTINGS, _PREFIX = "LAYERPROF_RUN", "LAYERPROF_RUN_PREFIX"
 
 
 def environment_for(options: dict[str, Any], marker: str) -> dict[str, str]:
-    """`marker` is a free path, at which the script's child processes leave word that they have found a loop."""
+    """Returns the environment in which a script is profiled. `marker` is a free path: see `Launch`."""
     folder = os.path.abspath(DEFAULT_FOLDER)
     settings = {"options": options, "folder": folder, "marker": marker, "process": os.getpid()}
     path = filter(None, (os.path.join(os.path.dirname(__file__), "boot"), os.environ.get("PYTHONPATH")))
@@ -31,20 +32,32 @@ def environment_for(options: dict[str, Any], marker: str) -> dict[str, str]:
 
 
 def start() -> None:
+    """Attaches to this process, with the settings in its environment."""
     Launch(**json.loads(os.environ[_SETTINGS])).attach()
 
 
 class Launch:
+    """Attaches to the libraries that one process of the script imports.
+
+    Args:
+        options: The options that the command line gave.
+        folder: Where the profile goes if nothing else says.
+        marker: The path at which a child process leaves word that it has found a loop.
+        process: The id of the process that `layerprof run` started as.
+    """
+
     def __init__(self, options: dict[str, Any], folder: str, marker: str, process: int) -> None:
         self._options = options
         self._folder = folder
         self._marker = marker
-        self._first_process = process
+        # On Windows the command cannot become the script, and is its parent.
+        self._first_process = os.getpid() if os.name == "nt" and os.getppid() == process else process
         self._plain_loop: PlainLoop | None = None
         self._has_own_adapter = self._found_loop = False
         self._added: weakref.WeakSet[Any] = weakref.WeakSet()
 
     def attach(self) -> None:
+        """Waits for those imports."""
         connector = "trainer.connectors.callback_connector"
         actions = {
             "torch": lambda torch: self._after(torch.optim.Optimizer, "__init__", self._optimizer_made),
@@ -76,7 +89,7 @@ class Launch:
         trainer = connector.trainer
         if not any(isinstance(callback, LayerProfiler) for callback in trainer.callbacks):
             profiler = LayerProfiler(**self._options)
-            profiler._last_resort, profiler._sampler.keeps_off_stdout = self._folder, True
+            profiler._last_resort, profiler._engine.prints_to_stderr = self._folder, True
             trainer.callbacks = connector._reorder_callbacks([*trainer.callbacks, profiler])
 
     def _settle_hugging_face_callbacks(self, trainer: Any) -> None:
@@ -87,7 +100,7 @@ class Launch:
         profilers = [callback for callback in callbacks if isinstance(callback, HFLayerProfiler)]
         if not profilers:
             callbacks.append(profiler := HFLayerProfiler(**self._options))
-            profiler._sampler.keeps_off_stdout = True
+            profiler._engine.prints_to_stderr = True
             self._added.add(profiler)
         elif len(profilers) > 1 and profilers[0] in self._added:
             callbacks.remove(profilers[0])
@@ -128,21 +141,21 @@ class Launch:
         with contextlib.suppress(OSError, ValueError):
             print(f"Layer profile: no sample, as {why}.", file=sys.stderr)
 
-    @functools.cached_property
-    def _faults(self) -> Faults:
-        from ..._sampling.faults import Faults
-
-        return Faults()
-
     def _after(self, kind: type, name: str, action: Callable[[Any], None]) -> None:
-        """Calls `action` with the object, after each call of one of its methods."""
-        original = getattr(kind, name)
+        """Calls `action` with the object after each call of one of its methods, for the life of the process."""
+        from ..._torch.patches import Patches
 
-        @functools.wraps(original)
-        def method(target: Any, /, *args: Any, **kwargs: Any) -> Any:
-            result = original(target, *args, **kwargs)
-            with self._faults.surviving("launch", "attach the profiler"):
-                action(target)
-            return result
+        def act(call: FinishedCall) -> None:
+            try:
+                if call.error is None:
+                    action(call.args[0])
+            except Exception as error:
+                self._errors.report("launch", "attach the profiler", error)
 
-        setattr(kind, name, method)
+        Patches().wrap(kind, name, after=act)
+
+    @functools.cached_property
+    def _errors(self) -> ErrorReporter:
+        from ..._sampling.errors import ErrorReporter
+
+        return ErrorReporter()

@@ -1,25 +1,23 @@
-"""The adapter from Lightning's hooks to the sampler, and the only module that imports Lightning."""
+"""The adapter from Lightning's hooks to the engine, and the only module that imports Lightning."""
 
 # Annotations are not postponed here: LightningCLI reads those of the options.
-import json
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, cast
 
 import lightning.pytorch as pl
 
-from ..._capture.session import OTHER_PROFILER
 from ..._data.records import OTHER, TRAIN
 from ..._profile import Profile
-from ..._sampling.options import Options, options_of
-from ..._sampling.sampler import Sampler
-from ..._sampling.samples import Training
+from ..._sampling.options import AUTO, EveryNSteps
+from ..._sampling.training import Training
+from ..._storage import checkpoints
 from ..._storage import format as file_format
 from ..._torch.dynamo import never_compiled
+from ..adapter import Profiler, TrainerConnection
 from ..destinations import is_a
 from .handoff import Handoff
 from .loggers import destination_of
-from .loop import Loop
+from .loop import LightningLoop
 
 if TYPE_CHECKING:
     _Callback = pl.Callback
@@ -40,8 +38,8 @@ class _KeyOfOne(str):
 
 
 @dataclass(eq=False, repr=False)
-class LayerProfiler(Options, _Callback):
-    """Records every operator of some steps, gives each to its layer, and keeps a clock on all the others.
+class LayerProfiler(Profiler, _Callback):
+    """Records every operator of some steps, gives each to its layer, and times all the other steps.
 
     Steps are those of the logger's x axis. A Trainer needs only one: `at_steps` and `stages` add to its schedule.
 
@@ -49,24 +47,20 @@ class LayerProfiler(Options, _Callback):
         TypeError, ValueError: If an option is of the wrong type, or out of range.
 
     Example:
-        >>> profiler = LayerProfiler(every_n_steps=100)
+        >>> profiler = LayerProfiler()
         >>> Trainer(max_epochs=1, callbacks=[profiler]).fit(model, loader)
         >>> profiler.profile.show()
     """
 
-    every_n_steps: int | None = 100
+    every_n_steps: EveryNSteps = AUTO
 
-    _last_resort = cast(str | None, None)  # The folder that `layerprof run` uses if no logger has one.
+    _last_resort = cast(str | None, None)  # The folder that `layerprof run` uses if there is no logger.
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self._start_with(Handoff())
-
-    def _start_with(self, handoff: Handoff) -> None:
-        self._sampler = Sampler(options_of(self))
-        self._handoff = handoff
+    def _start(self) -> None:
+        super()._start()
+        self._connection = TrainerConnection[LightningLoop](self._engine)
+        self._handoff: Handoff = self._handoff.for_this_process() if "_handoff" in vars(self) else Handoff()
         self._encoder = file_format.Encoder()
-        self._loop: Loop | None = None
         self._function: str | None = None  # The Trainer's: fit, validate, test or predict.
         self._is_spare = False
 
@@ -74,45 +68,56 @@ class LayerProfiler(Options, _Callback):
     def profile(self) -> Profile:
         """The samples so far: those of all ranks on rank 0 and after `fit`, and its own on any other rank."""
         self._take_handoff()
-        return Profile(self._sampler.collection.data)
+        return super().profile
 
     @property
     def state_key(self) -> str:
+        """The key of this callback's state in a checkpoint."""
         return super().state_key if self._function else _KeyOfOne(super().state_key)
 
     def _take_handoff(self) -> None:
-        if self._loop is None and (data := self._handoff.take()) is not None:
-            self._sampler.collection.restore(data)
+        if self._engine.run is None and (data := self._handoff.take()) is not None:
+            self._engine.collection.restore(data)
 
     def __getstate__(self) -> dict[str, Any]:
         self._take_handoff()
         # Lightning binds `log` and `log_dict` to the model, which a pickle would drag along.
         others = {key: value for key, value in vars(self).items() if key not in _UNPICKLED}
-        return {"data": self._sampler.collection.data, "others": others}
+        return {"data": self._engine.collection.data, "path": self._engine.earlier_path, "others": others}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state["others"])
-        self._start_with(self._handoff.for_this_process())
-        self._sampler.collection.restore(state["data"])
+        self._start()
+        self._engine.collection.restore(state["data"])
+        self._engine.earlier_path = state["path"]
 
     def state_dict(self) -> dict[str, Any]:
-        """Plain text, so that the checkpoint loads without this package."""
-        with self._sampler.faults.surviving("checkpoint", "put the samples into the checkpoint"):
-            data = self._sampler.collection.data
-            if data.samples or data.run.out_of_memory:
-                return {"profile": self._encoder.encode(data)}
+        """Returns this callback's part of a checkpoint: under 1 MB of plain text, which loads without this package."""
+        with self._engine.errors.reporting("checkpoint", "put the samples into the checkpoint"):
+            self._engine.save()
+            file = self._engine.file
+            return checkpoints.checkpoint_state(
+                self._engine.collection.data, file.path if file else None, self._encoder
+            )
         return {}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        with self._sampler.faults.surviving("checkpoint", "read the checkpoint's samples"):
+        """Takes over the profile of the run that saved a checkpoint.
+
+        Args:
+            state_dict: What `state_dict` returned, in this release or an earlier one.
+        """
+        engine = self._engine
+        with engine.errors.reporting("checkpoint", "read the checkpoint's samples"):
             self._take_handoff()
-            data = file_format.decode(json.loads(state_dict["profile"]), "The checkpoint's profile")
-            known = self._sampler.collection.data
+            (data, path), known = checkpoints.read_state(state_dict), engine.collection.data
             # Validating or testing the best checkpoint restores callbacks too, and must not lose later samples.
-            is_behind = self._function not in (None, "fit") or (data.samples and data.samples[0] in known.samples)
-            if not (known.samples and is_behind) and not self._is_spare:
-                self._sampler.collection.restore(data)
-                self._sampler.collection.describe(out_of_memory=known.run.out_of_memory or data.run.out_of_memory)
+            is_same_run = (
+                data.run.id == known.run.id if data.run.id else data.samples and data.samples[0] in known.samples
+            )
+            is_behind = known.samples and (is_same_run or self._function not in (None, "fit"))
+            if not is_behind and not self._is_spare and engine.run is None:
+                engine.resume(data, path)
 
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
         self._function = stage
@@ -120,7 +125,7 @@ class LayerProfiler(Options, _Callback):
         self._is_spare = next(c for c in vars(trainer)["callbacks"] if isinstance(c, LayerProfiler)) is not self
         if self._is_spare:
             advice = "Keep one, and give it the other's steps with at_steps or stages."
-            self._sampler.faults.warn_once("two", f"Only the first LayerProfiler of a Trainer takes samples. {advice}")
+            self._engine.errors.warn_once("two", f"Only the first LayerProfiler of a Trainer takes samples. {advice}")
 
     def on_init_end(self, *_: Any, **__: Any) -> None:
         """Only Hugging Face's Trainer has this hook."""
@@ -134,20 +139,20 @@ class LayerProfiler(Options, _Callback):
         self._begin_run(trainer, pl_module, TRAIN)
 
     def on_train_epoch_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        self._tell(Loop.epoch_starts)
+        self._connection.tell(LightningLoop.epoch_starts)
 
     def on_train_batch_start(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, batch: Any, batch_idx: int
     ) -> None:
-        self._tell(Loop.batch_starts, batch)
+        self._connection.tell(LightningLoop.batch_starts, batch)
 
     def on_train_batch_end(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        self._tell(Loop.batch_ends)
+        self._connection.tell(LightningLoop.batch_ends)
 
     def on_train_epoch_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        self._tell(Loop.epoch_ends)
+        self._connection.tell(LightningLoop.epoch_ends)
 
     def on_validation_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         loop = trainer.fit_loop.epoch_loop.val_loop if self._function == "fit" else trainer.validate_loop
@@ -162,13 +167,13 @@ class LayerProfiler(Options, _Callback):
     def on_validation_batch_start(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
-        self._tell(Loop.evaluation_batch_starts, batch, batch_idx, dataloader_idx)
+        self._connection.tell(LightningLoop.evaluation_batch_starts, batch, batch_idx, dataloader_idx)
 
     def on_validation_batch_end(self, *_: Any, **__: Any) -> None:
-        self._tell(Loop.evaluation_batch_ends)
+        self._connection.tell(LightningLoop.evaluation_batch_ends)
 
     def on_validation_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        self._tell(Loop.evaluation_ends)
+        self._connection.tell(LightningLoop.evaluation_ends)
         if self._function != "fit":
             self._end_run(trainer, None)
 
@@ -182,48 +187,38 @@ class LayerProfiler(Options, _Callback):
     def teardown(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
         # Not before: the progress bar closes, and Lightning prints its results, after our other hooks.
         self._end_run(trainer, None)
-        self._sampler.show_summary()
+        self._engine.show_summary()
 
     def on_exception(self, trainer: pl.Trainer, pl_module: pl.LightningModule, exception: BaseException) -> None:
         self._end_run(trainer, exception)
-        self._sampler.show_summary()
+        self._engine.show_summary()
 
     def _evaluation_starts(self, trainer: pl.Trainer, module: pl.LightningModule, stage: str, loop: Any) -> None:
         self._begin_run(trainer, module, TRAIN if self._function == "fit" else stage)
-        self._tell(Loop.evaluation_starts, stage, loop.max_batches, loop)
+        self._connection.tell(LightningLoop.evaluation_starts, stage, loop.max_batches, loop)
 
     def _begin_run(self, trainer: pl.Trainer, module: pl.LightningModule, stage: str) -> None:
-        if self._loop is not None or self._is_spare:
-            return
-        try:
+        def describe() -> Training:
             self._take_handoff()
-            destination = destination_of(trainer, self, self._last_resort)
-            device = trainer.strategy.root_device
-            training = Training(module, lambda: trainer.optimizers, device, destination, OTHER, reports_fetches=True)
-            self._sampler.begin_run(training, stage)
-            if is_a(vars(trainer).get("profiler"), "PyTorchProfiler"):
-                self._sampler.blocked_by = OTHER_PROFILER
-            self._loop = Loop(trainer, self._sampler, self.state_key)
-            self._loop.open()
-        except Exception as error:
-            self._sampler.recover(error)
+            return Training(
+                module,
+                lambda: trainer.optimizers,
+                trainer.strategy.root_device,
+                destination_of(trainer, self, self._last_resort),
+                opening_phase=OTHER,
+                steps_done=trainer.fit_loop.epoch_loop._batches_that_stepped or trainer.global_step,
+                has_other_profiler=is_a(vars(trainer).get("profiler"), "PyTorchProfiler"),
+            )
 
-    def _tell(self, event: Callable[..., None], *arguments: Any) -> None:
-        if self._loop is not None:
-            try:
-                event(self._loop, *arguments)
-            except Exception as error:
-                self._sampler.recover(error)
+        if not self._is_spare:
+            self._connection.begin(describe, stage, lambda run: LightningLoop(trainer, run, self.state_key))
 
     def _end_run(self, trainer: pl.Trainer, error: BaseException | None) -> None:
-        if self._loop is None and not self._sampler.is_running:
-            return
-        self._tell(Loop.close, error)
-        self._sampler.end_run(failed=error is not None)
-        self._loop = None
-        with self._sampler.faults.surviving("output", "hand the profile to the parent process"):
-            if trainer.is_global_zero:
-                self._handoff.give(self._sampler.collection.data)
+        if self._engine.run is not None:
+            self._connection.end(error)
+            with self._engine.errors.reporting("output", "hand the profile to the parent process"):
+                if trainer.is_global_zero:
+                    self._handoff.give(self._engine.collection.data)
 
 
-_UNPICKLED = ("log", "log_dict", "_sampler", "_encoder", "_loop")
+_UNPICKLED = ("log", "log_dict", "_engine", "_encoder", "_connection")

@@ -11,17 +11,19 @@ from ..._data.units import UNKNOWN, duration, shapes, size
 from . import console
 
 
-def render(planner: Planner, answer: Answer, is_largest: bool) -> RenderableType:
+def render(planner: Planner, answer: Answer, is_largest: bool, given_memory: int | None) -> RenderableType:
+    """Returns what `Plan.show` prints. `given_memory` is the budget as the user gave it."""
     footprint, breakdown = planner.footprint, answer.breakdown
     facts = Table.grid(padding=(0, 2))
     facts.add_column(style="dim", no_wrap=True)
     facts.add_column(overflow="fold")
     sampled = f"a batch of {planner.sampled_batch_size or UNKNOWN} ({shapes(list(footprint.batch)) or 'no tensors'})"
-    needs = f"; needs {size(answer.needed_bytes)} of the budget" if answer.memory else ""
+    needs = f"; needs {size(answer.training_bytes)} of the budget" if answer.memory else ""
     rows = {
-        "Checkpoint": planner.in_words(answer.layers, limit=12),
+        "Checkpoint": planner.names.in_words(answer.layers, limit=None),
         "Peak": f"{size(answer.peak_bytes)}, in {breakdown.phase}{needs}",
         "By phase": ", ".join(f"{phase} {size(nbytes)}" for phase, nbytes in _main_phases(answer)),
+        "Other stages": ", ".join(f"{stage} needs {size(needed)}" for stage, needed in answer.other_stages.items()),
         "Step": _time(answer),
         "Sampled": f"{size(footprint.facts.peak_bytes or 0)} at step {footprint.step}, with {sampled}",
     }
@@ -35,7 +37,7 @@ def render(planner: Planner, answer: Answer, is_largest: bool) -> RenderableType
         kinds.add_row(kind, size(nbytes), Text(console.bar(nbytes / answer.peak_bytes, 24), "cyan"))
     style = {None: "bold", True: "bold green", False: "bold red"}[answer.fits]
     lines = [Text(_verdict(answer, is_largest), style), *map(Text, _advice(planner, answer))]
-    notes = [Text(note, "dim") for note in planner.notes()]
+    notes = [Text(note, "dim") for note in planner.notes(given_memory)]
     return Group(*lines, "", facts, "", kinds, "", *notes)
 
 
@@ -46,7 +48,7 @@ def _main_phases(answer: Answer) -> list[tuple[str, int]]:
 
 def _time(answer: Answer) -> str:
     if answer.step_ms is None:
-        return UNKNOWN
+        return f"recomputation adds {duration(answer.recompute_ms)} at the sampled batch size" * bool(answer.layers)
     recomputing = f", of which {duration(answer.recompute_ms)} recompute" if answer.layers else ""
     return f"about {duration(answer.step_ms)}{recomputing}"
 
@@ -57,6 +59,8 @@ def _verdict(answer: Answer, is_largest: bool) -> str:
     how = f" with {count} layer{'s' * (count > 1)} checkpointed" if count else ""
     if answer.memory is None:
         return f"{batch} peaks at {size(answer.peak_bytes)}{how}."
+    if any(needed > answer.memory for needed in answer.other_stages.values()):
+        return f"The run does not fit in {size(answer.memory)}, whatever the training batch."
     if not answer.fits:
         return f"{batch} does not fit in {size(answer.memory)}{', even' * bool(how)}{how}."
     return f"{batch} {'is the largest that fits' if is_largest else 'fits'} in {size(answer.memory)}{how}."
@@ -65,6 +69,5 @@ def _verdict(answer: Answer, is_largest: bool) -> str:
 def _advice(planner: Planner, answer: Answer) -> list[str]:
     lines = [planner.obstacle(answer)] if answer.fits is False else []
     if (more := answer.with_checkpoints) is not None:
-        step = f", at about {duration(more.step_ms)} a step" if more.step_ms else ""
-        lines.append(f"Checkpointing {planner.in_words(more.layers)} makes room for {more.batch_size}{step}.")
+        lines.append(f"Checkpointing {planner.names.in_words(more.layers, None)} makes room for {more.batch_size}.")
     return lines

@@ -37,17 +37,12 @@ def lines(texts: Sequence[str]) -> Text:
     return Text("\n".join(map(label, texts)), no_wrap=True, overflow="ignore")
 
 
-def without_samples(analysis: Analysis, steps_run: int, first_due: int | None) -> str:
-    why = " ".join(overview.notes(analysis))
-    ran = f"the run had {steps_run} step{'s' * (steps_run != 1)}"
-    return (
-        f"Layer profile: no sample. {why}"
-        if why
-        else (
-            f"Layer profile: no sample, as {ran}"
-            + ("." if first_due is None else f" and the first is due at step {first_due}.")
-        )
-    )
+def no_samples(analysis: Analysis) -> Text:
+    """Returns the findings of a run without samples, and the line that says why it has none."""
+    why = analysis.whole.run.why_no_sample
+    notes, reason = " ".join(overview.notes(analysis)), f", as {why}" if why else ""
+    last = f"Layer profile: no sample. {notes}" if notes else f"Layer profile: no sample{reason}."
+    return lines([*map(str, findings(analysis)), last])
 
 
 class Summary:

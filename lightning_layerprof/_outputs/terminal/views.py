@@ -10,15 +10,13 @@ from rich.console import Console, ConsoleOptions, RenderableType, RenderResult
 from rich.text import Text
 
 from ..._analysis.analysis import Analysis
-from ..._analysis.findings import findings
-from ..._analysis.overview import notes
 from ..._analysis.tables.grid import Row
 from ..._analysis.tables.operators import operators_by_layer
 from ..._data import units
 from ..._data.records import BRACKETS
 from ..._data.units import label
 from ..readable import operator_cells
-from .summary import Summary, lines
+from .summary import Summary, no_samples
 from .table import Column, TerminalTable, aligned
 
 
@@ -100,5 +98,5 @@ VIEWS: dict[str, Callable[[Analysis], RenderableType]] = {
 
 def render(view: str, analysis: Analysis) -> RenderableType:
     if not analysis.samples:
-        return lines([*map(str, findings(analysis)), " ".join(["Layer profile: no sample.", *notes(analysis)])])
+        return no_samples(analysis)
     return VIEWS[view](analysis)

@@ -29,17 +29,17 @@ def about_the_run(analysis: Analysis) -> str:
 def _about_our_cost(analysis: Analysis) -> str:
     timing, run = analysis.whole.timing, analysis.whole.run
     share = overhead(timing) or 0
-    if share <= _TOO_COSTLY:
+    if share <= _TOO_COSTLY or run.every_n_steps is None:
         return f"profiling {percent(share)}"
-    settings = [f"max_overhead={_AIM}"]
-    if run.every_n_steps is not None and run.samples_taken > 1 and timing.stage_steps.get(TRAIN) and share < 1:
+    settings = ['"auto"']
+    if run.samples_taken > 1 and timing.stage_steps.get(TRAIN) and share < 1:
         ours = timing.stage_ns[PROFILER]
         sample_ns = (ours - run.setup_ns) / run.samples_taken
         step_ns = (sum(timing.stage_ns.values()) - ours) / timing.stage_steps[TRAIN]
         needed = max(1, sample_ns / step_ns * (1 - _AIM) / _AIM)
         unit = 10 ** max(0, int(math.log10(needed)) - 1)
-        settings.insert(0, f"every_n_steps={math.ceil(needed / unit) * unit}")
-    return f"profiling {percent(share)} ({' or '.join(settings)} gives {_AIM:.0%} in a long run)"
+        settings.insert(0, str(math.ceil(needed / unit) * unit))
+    return f"profiling {percent(share)} (every_n_steps={' or '.join(settings)} gives {_AIM:.0%} in a long run)"
 
 
 def about_the_costliest_line(analysis: Analysis, said: str) -> str:

@@ -88,7 +88,7 @@ def _sampled_steps(analysis: Analysis) -> dict[int, dict[str, Any]]:
     """By step: its phases, and the groups that cost most in it, beside their usual cost."""
     rank, cube = analysis.data.ranks[0], analysis.cube("group")
     usual = dict(zip(cube.keys, reduce(cube.values["total_ms"], "median").tolist(), strict=True))
-    slow = tuple(s for s in analysis.whole.samples if s.slow and (s.stage, s.rank) == (analysis.stage, rank))
+    slow = tuple(s for s in analysis.whole.samples if s.is_extra and (s.stage, s.rank) == (analysis.stage, rank))
     cubes = [cube, Analysis(ProfileData(analysis.data.run, slow)).cube("group")] if slow else [cube]
 
     def rows(names: list[Any], ms: Array) -> list[Any]:

@@ -13,7 +13,6 @@ from torch import nn
 from transformers import Trainer, TrainerCallback
 
 from lightning_layerprof import HFLayerProfiler, LayerProfiler, load
-from lightning_layerprof._sampling import fetches, samples
 from tests import support as lightning_support
 from tests.support import FakeClock, attachments, own, rows, succeeds
 
@@ -33,8 +32,7 @@ class Calls(nn.Module):
 @pytest.mark.parametrize("has_own_evaluation", [False, True])
 def test_data_evaluation_and_checkpoints_each_have_their_own_time(has_own_evaluation, monkeypatch):
     clock, profiler = FakeClock(), HFLayerProfiler(stages=(), summary=False)
-    profiler._sampler.now = clock
-    monkeypatch.setattr(fetches, "perf_counter_ns", clock)
+    profiler._engine.now = clock
 
     class Slow(list):
         def __getitem__(self, index):
@@ -156,7 +154,7 @@ def test_auto_find_batch_size_begins_again():
 
 
 def test_our_failure_is_one_warning(lenient, monkeypatch):
-    monkeypatch.setattr(samples, "attribute", lambda *_: 1 / 0)
+    monkeypatch.setattr("lightning_layerprof._attribution.walk.Walk.run", lambda *_: 1 / 0)
     plain = trainer_with()
     plain.train()
     trainer = trainer_with(every_step())

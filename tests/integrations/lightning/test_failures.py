@@ -33,14 +33,14 @@ def broken(*_, **__):
 
 PLACES = [
     "_capture.inventory.Inventory._visit",
-    "_capture.session.Session._attach",
+    "_capture.capture.Capture._attach",
     "_capture.layer_calls.tensors_in",
-    "_capture.state.State.after_update",
-    "_capture.state.State.after",
+    "_capture.model_state.ModelState.after_update",
+    "_capture.model_state.ModelState.after",
     "_capture.kineto.EventReader.read",
     "_attribution.walk.Walk.run",
     "_integrations.lightning.loop.phase_of_action",
-    "_integrations.lightning.loop._is_accumulating",
+    "_integrations.lightning.loop.LightningLoop.step_completes",
     "_integrations.lightning.callback.destination_of",
     "_outputs.tensorboard.log.TensorBoardLog.entry",
     "_outputs.terminal.summary.Summary._remarks",

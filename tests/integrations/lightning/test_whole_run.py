@@ -48,7 +48,7 @@ class Stalls(nn.Module):
 @pytest.mark.parametrize("place", ["middle", "(data)", "(callbacks)"])
 def test_a_stall_is_named(place):
     stalls, callback = Stalls(place), LayerProfiler(summary=False)
-    callback._sampler.now = stalls.clock
+    callback._engine.now = stalls.clock
 
     def batches():
         for stalls.step in range(30):

@@ -234,7 +234,7 @@ def stalled_run():
     """Step 20 of 30 sleeps for 0.3 s in `pause`, and so do the next two. Then one batch is validated."""
     model, clock = named(pause=Sleep(0), head=nn.Linear(4, 1)), FakeClock()
     recorder = Recorder(model, at_steps=[3], summary=False)
-    recorder._sampler.now = clock
+    recorder._engine.now = clock
     with recorder:
         for step in range(30):
             model.pause.seconds = 0.3 * (20 <= step <= 22)

@@ -1,0 +1,178 @@
+"""Decides when a recording is cut into pieces, so that torch never holds many events at once.
+
+The best place is between two micro-batches, and the next best is before a layer or a backward pass. A long stretch
+without either is interrupted. Inside a backward pass or an operator, torch's profiler cannot be stopped at all, and a
+recording that grows too large there is given up.
+"""
+
+from __future__ import annotations
+
+import sys
+import threading
+from types import FrameType
+from typing import Any, Protocol
+
+import torch
+
+from . import interrupts, piece_size
+from .attachments import Attachments
+from .piece import Piece
+from .probes import user_ranges
+from .reasons import Abandoned
+
+
+class Cuttable(Protocol):
+    """What `Cuts` needs of the capture."""
+
+    piece: Piece | None
+    attachments: Attachments
+
+    @property
+    def is_recording(self) -> bool: ...
+    @property
+    def is_on_own_thread(self) -> bool: ...
+    @property
+    def is_in_layer(self) -> bool: ...
+    def cut(self, has_shapes: bool) -> None: ...
+    def abandon(self, reason: Abandoned) -> None: ...
+
+
+class Cuts:
+    """Hears of the places at which a step could be cut, and cuts it there if the piece has grown large.
+
+    Args:
+        capture: The recording.
+        private: torch's private names for recording.
+        max_events: The most events that one forward and backward pass may have.
+        is_expected_small: The last such step fitted into one piece. The estimate of a size is high where tensors
+            share the heap, and needless cuts cost time.
+    """
+
+    def __init__(self, capture: Cuttable, private: Any, max_events: int, is_expected_small: bool) -> None:
+        self._capture, self._private, self._max_events = capture, private, max_events
+        self._limit = piece_size.MOST_EVENTS if is_expected_small else piece_size.USUAL_EVENTS
+        self._is_on_main_thread = threading.current_thread() is threading.main_thread()
+        self._read_in_pass = 0  # Events, since the last cut between two passes.
+        self._calls = 0  # Of layers, in this piece.
+        self._first_node, self._nodes = private.get_sequence_nr(), 0
+        self._backward_events = 0  # Expected in this piece.
+        self._transforms = 0  # Of torch.func, that are running.
+        self._is_after_backward = False  # And before any further layer.
+        self.had_backward = False  # In this piece.
+
+    @property
+    def room(self) -> int:
+        """How many events the piece may have, for `max_events` to hold."""
+        return self._max_events - self._read_in_pass
+
+    @property
+    def unread_events(self) -> int:
+        """About how many events were recorded and never read."""
+        return self._calls * piece_size.EVENTS_PER_CALL + self._backward_events
+
+    def piece_ended(self, events: int) -> None:
+        """Takes in the true size of the piece."""
+        self._read_in_pass = 0 if self._is_after_backward else self._read_in_pass + events
+        self._calls = self._backward_events = 0
+        self.had_backward = False
+
+    def between_passes(self) -> None:
+        """A micro-batch is about to begin. After a cut here, all that is kept of the earlier ones is their sums."""
+        if self._is_after_backward and self._read_in_pass + self._estimate() > self._limit // 5:
+            self._cut(sys._getframe())
+
+    def before_layer(self) -> None:
+        """A layer is about to be called, on any thread."""
+        if (piece := self._capture.piece) is None:
+            return
+        self._calls += 1
+        piece.size.bare_events = 0
+        if self._is_after_backward and self._private.current_graph_task_id() == -1:
+            self.between_passes()
+            self._is_after_backward = False
+        elif (least := self._calls * piece_size.EVENTS_PER_CALL) > self.room:
+            self._capture.abandon(Abandoned.TOO_MANY_EVENTS)
+        elif max(least, piece.size.events) > self._limit:
+            self._cut_or_give_up(sys._getframe(), least)
+
+    def before_backward(self) -> None:
+        """A backward pass is about to begin. It has to fit into one piece."""
+        if not self._capture.is_on_own_thread or self._private.current_graph_task_id() != -1:
+            return
+        sequence = self._private.get_sequence_nr()
+        # Without new nodes, the last graph is run again.
+        self._nodes, self._first_node = sequence - self._first_node or self._nodes, sequence
+        expected = self._nodes * piece_size.EVENTS_PER_NODE
+        if expected > piece_size.MOST_EVENTS:
+            self._capture.abandon(Abandoned.LARGE_BACKWARD)
+            return
+        if self._estimate() + expected > self._limit:
+            self._cut(_caller_of_backward(sys._getframe()))
+        self._backward_events += expected
+        self._is_after_backward = self.had_backward = True
+
+    def transform_begins(self) -> None:
+        """Recorded shapes would keep every temporary of a torch.func transform alive, so its piece has none."""
+        if self._capture.is_recording and self._private.profiler_enabled():
+            self._transforms += 1
+            if self._transforms == 1 and not self._cut(sys._getframe(), is_optional=False):
+                self._capture.abandon(Abandoned.NESTED_TRANSFORM)
+
+    def transform_ends(self) -> None:
+        """The next piece has shapes again, once the outermost transform has ended."""
+        if self._transforms and self._private.profiler_enabled():
+            self._transforms -= 1
+            if not self._transforms:
+                self._cut(sys._getframe(), is_optional=False)
+
+    def on_look(self, piece: Piece, function: str | None) -> None:
+        """Called every few milliseconds from the watching thread, with the function that the step is running."""
+        is_in_engine = function in (None, "_engine_run_backward")
+        piece.size.look(not is_in_engine and not self._capture.attachments.is_in_compiled_code)
+        has_no_layers = piece.size.bare_events > min(self._limit, piece_size.USUAL_EVENTS) // 4
+        if has_no_layers and piece.size.events > self._limit and self._is_on_main_thread:
+            interrupts.call_on_main_thread(self._capture.attachments.guard(self._interrupt, may_raise=False))
+
+    def _interrupt(self, frame: FrameType | None) -> None:
+        piece = self._capture.piece
+        if piece is None or not self._capture.is_recording or interrupts.is_inside_profiler(frame):
+            return
+        if piece.size.events > self._limit:
+            self._cut_or_give_up(frame, piece.size.bare_events)
+
+    def _cut_or_give_up(self, frame: FrameType | None, least_events: int) -> None:
+        if not self._cut(frame) and least_events > piece_size.MOST_EVENTS / 2:
+            self._capture.abandon(Abandoned.UNCUTTABLE)
+            if self._private.current_graph_task_id() != -1:
+                # The profiler has to go on. This silences it for the rest of the backward node.
+                self._private.enable_record_function(False)
+
+    def _estimate(self) -> int:
+        piece = self._capture.piece
+        return max(piece.size.events if piece else 0, self.unread_events)
+
+    def _cut(self, frame: FrameType | None, is_optional: bool = True) -> bool:
+        """Cuts the recording if that is possible in this frame, and returns whether it was."""
+        capture, attachments = self._capture, self._capture.attachments
+        if not (capture.is_recording and capture.is_on_own_thread) or self._private.current_graph_task_id() != -1:
+            return False
+        if user_ranges.FEATURE in attachments.notes or interrupts.is_inside_torch(frame, attachments.saw_compiled_code):
+            return False
+        if is_optional and capture.is_in_layer and _has_collectives_on_threads():
+            return False
+        capture.cut(has_shapes=not self._transforms)
+        return True
+
+
+def _caller_of_backward(frame: FrameType | None) -> FrameType | None:
+    while frame is not None and frame.f_globals.get("__name__", "").startswith(
+        ("lightning_layerprof", "torch.autograd")
+    ):
+        frame = frame.f_back
+    return frame
+
+
+def _has_collectives_on_threads() -> bool:
+    """gloo ends a collective's range on a thread of its own. Inside a layer, such as one of FSDP, one may be open."""
+    group = torch.distributed
+    return group.is_available() and group.is_initialized() and "nccl" not in group.get_backend()

@@ -1,0 +1,44 @@
+"""Estimates how many events torch holds, so that a recording can be cut before it takes too much memory.
+
+torch has no running count. It keeps about 380 bytes for each event while it records, and ten times that once it stops.
+"""
+
+from __future__ import annotations
+
+from time import process_time_ns
+
+from . import heap
+
+USUAL_EVENTS = 60_000
+"""A piece is cut at the next opportunity once it may have this many."""
+
+MOST_EVENTS = 200_000
+"""A sample is given up once a piece that cannot be cut may have this many."""
+
+EVENTS_PER_NODE = 14  # What the backward pass of a step has, for each node that autograd made.
+EVENTS_PER_CALL = 8  # The least that a call of a layer has.
+_BYTES_PER_EVENT, _LEAST_NS_PER_EVENT = 380, 400
+_LOOK_EVERY_NS = 10**7
+
+
+class SizeWatch:
+    """An upper estimate for one piece. Events take both time and heap, so the lesser of the two limits their number."""
+
+    def __init__(self) -> None:
+        self.events = 0
+        self.bare_events = 0  # Of those, what came steadily since the last layer call, as from a loop of operators.
+        self._looked_at = process_time_ns() - _LOOK_EVERY_NS
+        self._sizes: tuple[int, int] | None = None
+
+    def look(self, is_in_python: bool) -> None:
+        """Brings the estimate up to date. `is_in_python` is False inside autograd's engine and in compiled code."""
+        if (elapsed := process_time_ns() - self._looked_at) < _LOOK_EVERY_NS:
+            return
+        before, self._sizes = self._sizes, heap.sizes()
+        self._looked_at += elapsed
+        if before is not None:
+            by_heap = max(0, *(now - then for now, then in zip(self._sizes, before, strict=True))) // _BYTES_PER_EVENT
+            by_time = elapsed // _LEAST_NS_PER_EVENT
+            self.events += min(by_heap, by_time)
+            # What grew faster than events can, or at a stroke, was a tensor.
+            self.bare_events += by_heap if is_in_python and by_heap <= by_time else 0

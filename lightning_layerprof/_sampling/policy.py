@@ -1,0 +1,142 @@
+"""The sampling policy: whether the next step is sampled, and why."""
+
+from __future__ import annotations
+
+import enum
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+from .._data.records import PROFILER, TRAIN, Shapes, batch_length
+from .options import AUTO, Options
+
+_AUTO_EVERY = 100
+_AUTO_BUDGET = 0.009  # A little under 1%, as the timer on the other steps costs something too.
+_LARGER = 1.05  # Times the largest batch that was sampled.
+_LARGER_PER_SCHEDULED = 4
+_RETRY_AFTER = (1, 2, 3, 5, 8, 13)  # Steps. Uneven, so as not to stay out of step with gradient accumulation.
+
+
+class Reason(enum.Enum):
+    """Why a step is sampled."""
+
+    DUE = enum.auto()
+    RETRY = enum.auto()  # No sample so far has had an update of the weights, which a plan needs.
+    SLOW = enum.auto()  # The steps just before it were slow.
+    LARGER = enum.auto()  # Its batch is larger than any that was sampled.
+
+    @property
+    def is_extra(self) -> bool:
+        """Whether such a step is unlike the others, so that its sample is kept out of the means."""
+        return self in (Reason.SLOW, Reason.LARGER)
+
+
+class SamplingPolicy:
+    """Decides from the options and the timer's accounts. It knows nothing of torch.
+
+    Every `stage_ns` argument is the timer's accounts, up to date.
+    """
+
+    def __init__(self, options: Options) -> None:
+        self._options = options
+        self._at_steps = frozenset(options.at_steps)
+        self._is_auto = options.every_n_steps == AUTO
+        self._every = options.every_n_steps if isinstance(options.every_n_steps, int | None) else _AUTO_EVERY
+        self._budget = options.max_overhead or (_AUTO_BUDGET if self._is_auto else None)
+        self.first_step: int | None = None  # Where this process began to train, so a resumed run warms up again.
+        self._taken: Counter[tuple[str, Reason]] = Counter()
+        self._training_seen: Counter[str] = Counter()  # By stage: the training samples that its last one followed.
+        self._may_take_slow = False
+        self._cost_ns = 0  # Of the last sample.
+        self._retry_at: int | None = None
+        self._largest: dict[str, tuple[int, int]] = {}  # By stage: the length and the elements of sampled batches.
+
+    @property
+    def first_due(self) -> int | None:
+        """The first training step that is due, if any."""
+        first = self.first_step or 0
+        regular = [] if self._every is None else [first + self._options.warmup_steps]
+        return min([*regular, *(step for step in self._at_steps if step >= first)], default=None)
+
+    def is_warming_up(self, step: int) -> bool:
+        """Returns whether a training step is too early in the process to be judged slow."""
+        return step - (self.first_step or 0) < max(1, self._options.warmup_steps)
+
+    def is_due(self, step: int) -> bool:
+        """Returns whether a training step is on the schedule. The budget may still leave it out."""
+        first = (step if self.first_step is None else self.first_step) + self._options.warmup_steps
+        return TRAIN in self._options.stages and self._is_on_schedule(step, first)
+
+    def is_due_in(self, stage: str, loader: int, batch: int, lengths: Sequence[float]) -> bool:
+        """Returns whether a batch of another stage is on the schedule. `lengths` are those of the stage's loaders."""
+        if stage not in self._options.stages:
+            return False
+        # The first batch warms up, but it must do where no other is sure to come.
+        last = int(lengths[loader]) - 1 if loader < len(lengths) and math.isfinite(lengths[loader]) else 0
+        if self.first_step is None:
+            return self._is_on_schedule(batch, min(self._options.warmup_steps, last))
+        taken = self._taken[stage, Reason.DUE]
+        follows_training = self._taken[TRAIN, Reason.DUE] > self._training_seen[stage]
+        is_first_and_only = TRAIN not in self._options.stages and not taken
+        its_turn = loader == taken % max(1, len(lengths)) and batch == min(1, last)
+        return its_turn and (follows_training or is_first_and_only)
+
+    def is_optional(self, stage: str, step: int) -> bool:
+        """Returns whether the budget may leave out a sample that is due."""
+        is_asked_for = stage == TRAIN and step in self._at_steps
+        return self._budget is not None and self._taken[stage, Reason.DUE] > 0 and not is_asked_for
+
+    def is_affordable(self, stage_ns: Mapping[str, int]) -> bool:
+        """Returns whether the run stays within its budget, if the next sample costs what the last one did."""
+        spent = stage_ns.get(PROFILER, 0) + self._cost_ns
+        return self._budget is None or spent <= self._budget * (sum(stage_ns.values()) + self._cost_ns)
+
+    def reason_off_schedule(self, step: int, is_stalled: bool) -> Reason | None:
+        """Returns the reason to sample a training step that is not due, if there is one and `allows` agrees."""
+        if step == self._retry_at:
+            return Reason.RETRY
+        # Each scheduled sample pays for one of a slow step.
+        return Reason.SLOW if is_stalled and self._may_take_slow and self._options.sample_slow_steps else None
+
+    def is_larger(self, stage: str, batch: Shapes) -> bool:
+        """Returns whether a batch is clearly longer than any that was sampled, or has clearly more elements."""
+        if self._every is None or stage not in self._largest:
+            return False
+        length, elements = self._largest[stage]
+        is_larger = batch_length(batch) > _LARGER * length or _elements(batch) > _LARGER * elements
+        # In a sorted dataset every batch is larger.
+        return is_larger and self._taken[stage, Reason.LARGER] < _LARGER_PER_SCHEDULED * self._taken[stage, Reason.DUE]
+
+    def allows(self, stage: str, reason: Reason, stage_ns: Mapping[str, int]) -> bool:
+        """Returns whether the budget allows a sample off the schedule.
+
+        The automatic budget is for the long run, so it always allows the retries, and the first for each other reason.
+        """
+        is_free = self._options.max_overhead is None and (reason is Reason.RETRY or not self._taken[stage, reason])
+        return is_free or self.is_affordable(stage_ns)
+
+    def sample_began(self, stage: str, reason: Reason) -> None:
+        """Takes in that a step is being recorded."""
+        if stage == TRAIN and reason in (Reason.DUE, Reason.SLOW):
+            self._may_take_slow = reason is Reason.DUE
+        self._taken[stage, reason] += 1
+        self._training_seen[stage] = self._taken[TRAIN, Reason.DUE]
+
+    def sample_ended(self, stage: str, step: int, batch: Shapes, cost_ns: int, needs_retry: bool) -> None:
+        """Takes in a recorded step: its longest batch if it gave a sample, and what it cost."""
+        self._cost_ns = cost_ns
+        if batch:
+            length, elements = self._largest.get(stage, (0, 0))
+            self._largest[stage] = max(length, batch_length(batch)), max(elements, _elements(batch))
+        retries = self._taken[TRAIN, Reason.RETRY]
+        if needs_retry and self._every is not None and retries < len(_RETRY_AFTER):
+            self._retry_at = step + _RETRY_AFTER[retries]
+
+    def _is_on_schedule(self, step: int, first: int) -> bool:
+        return step in self._at_steps or (
+            self._every is not None and step >= first and (step - first) % self._every == 0
+        )
+
+
+def _elements(batch: Shapes) -> int:
+    return sum(abs(math.prod(shape)) for shape in batch)
