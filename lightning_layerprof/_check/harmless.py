@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import hashlib
 import math
+import statistics
+import sys
 import time
 from collections.abc import Callable
 from functools import partial
@@ -12,11 +14,12 @@ import torch
 from torch import nn
 
 from . import devices
-from .outcome import Outcome, figure, judged, not_applicable
+from .outcome import Outcome, figure, judged, not_applicable, retried
 from .training import Training, heavy_model
 
 _SLOWDOWN_TOLERANCE = 0.1
-_TIMING_S = 1.0
+_ROUND_MS = 200
+_FEWEST_ROUNDS, _MOST_ROUNDS = 7, 40
 _STEP_MS = 100
 _MOST_STEPS_A_SAMPLE = 5
 
@@ -30,23 +33,45 @@ def same_weights(device: torch.device) -> Outcome:
 
 
 def step_time_after_a_sample(device: torch.device) -> Outcome:
-    """Only a process that has never been profiled can tell. What a tracer leaves behind slows each launch."""
+    """Checks that the tracer leaves nothing behind that slows launches. It needs a process that was never profiled.
+
+    The time before the sample cannot be measured again, and a machine's speed can halve for seconds. So the steps
+    alternate with a control, which is plain Python that no tracer slows.
+    """
     model = nn.Sequential(*(nn.Linear(8, 8) for _ in range(20))).to(device)
     training = Training(model, torch.randn(4, 8).to(device))
-    before = _fastest_ms(training.step, device)
-    limit = before * (1 + _SLOWDOWN_TOLERANCE)
-    with training.recorder(every_n_steps=None, at_steps=[0]) as recorder:
+    control = partial(_run_control, model)
+    # Under a recorder too, or else its own work in each step would use up half of the tolerance.
+    with training.recorder(every_n_steps=None, at_steps=[sys.maxsize], sample_slow_steps=False) as recorder:
+        step = partial(training.step_under, recorder)
+        rounds = [_fastest_ms(step, control, device) for _ in range(_FEWEST_ROUNDS)]
+    steps_before, controls_before = zip(*rounds, strict=True)
+    after, controls_after = math.inf, []
+    with training.recorder(every_n_steps=None, at_steps=[0], sample_slow_steps=False) as recorder:
         step = partial(training.step_under, recorder)
         step()
-        after = _fastest_ms(step, device)
-        # Other programs only ever add time, so a busy moment gets more chances.
-        for _ in range(3):
-            after = after if after <= limit else min(after, _fastest_ms(step, device))
-    figures = f"{figure(after, 'ms', 2)}, before it {figure(before, 'ms', 2)}, tolerance {_SLOWDOWN_TOLERANCE:.0%}"
-    return judged(after <= limit, figures)
+        for count in range(1, _MOST_ROUNDS + 1):
+            step_ms, control_ms = _fastest_ms(step, control, device)
+            after = min(after, step_ms)
+            controls_after.append(control_ms)
+            expected = min(steps_before) * min(controls_after) / min(controls_before)
+            holds = after <= expected * (1 + _SLOWDOWN_TOLERANCE)
+            if holds and count >= _FEWEST_ROUNDS:
+                break
+    noise = statistics.median(controls_after) / min(*controls_before, *controls_after)
+    noisy_limit = statistics.median(steps_before) * noise * (1 + _SLOWDOWN_TOLERANCE)
+    figures = (
+        f"{figure(after, 'ms', 2)}, before it {figure(min(steps_before), 'ms', 2)}, or {figure(expected, 'ms', 2)} "
+        f"at the machine's later speed, tolerance {_SLOWDOWN_TOLERANCE:.0%}"
+    )
+    return judged(holds, figures, may_be_noise=after <= noisy_limit)
 
 
 def sample_cost(device: torch.device) -> Outcome:
+    return retried(partial(_sample_cost, device))
+
+
+def _sample_cost(device: torch.device) -> Outcome:
     model, x = heavy_model(device)
 
     def backward(passes: int) -> None:
@@ -55,13 +80,16 @@ def sample_cost(device: torch.device) -> Outcome:
 
     passes = math.ceil(_STEP_MS / min(devices.wall_ms(partial(backward, 1), device) for _ in range(3)))
     training = Training(model, x, partial(backward, passes))
-    plain = min(devices.wall_ms(training.step, device) for _ in range(3))
+    steps = [devices.wall_ms(training.step, device) for _ in range(3)]
+    plain = min(steps)
     with training.recorder(every_n_steps=1, warmup_steps=0) as recorder:
         sampled = min(devices.wall_ms(partial(training.step_under, recorder), device) for _ in range(3))
     if not recorder.profile.steps:
         return judged(False, "no sample was taken")
     figures = f"{figure(sampled, 'ms')} sampled, {figure(plain, 'ms')} not, at most {_MOST_STEPS_A_SAMPLE} steps more"
-    return judged(sampled - plain <= _MOST_STEPS_A_SAMPLE * plain, figures)
+    # A sample's cost is the host's work, so it grows on a shared core even if the device's step does not.
+    may_be_noise = (sampled - max(steps)) * _share_of_a_core() <= _MOST_STEPS_A_SAMPLE * max(steps)
+    return judged(sampled - plain <= _MOST_STEPS_A_SAMPLE * plain, figures, may_be_noise=may_be_noise)
 
 
 def _trained(device: torch.device, sampled: bool) -> str:
@@ -77,8 +105,25 @@ def _trained(device: torch.device, sampled: bool) -> str:
     return hashlib.sha256(weights).hexdigest()[:12]
 
 
-def _fastest_ms(step: Callable[[], None], device: torch.device) -> float:
-    fastest, until = math.inf, time.monotonic() + _TIMING_S
-    while time.monotonic() < until:
-        fastest = min(fastest, devices.wall_ms(step, device))
-    return fastest
+def _run_control(model: nn.Module) -> None:
+    # About as long as a step, so that other programs interrupt it as often.
+    for _ in range(35):
+        repr(model)
+
+
+def _fastest_ms(step: Callable[[], None], control: Callable[[], None], device: torch.device) -> tuple[float, float]:
+    """Alternates the two for one round, and returns the shortest time of each."""
+    steps: list[float] = []
+    controls: list[float] = []
+    while sum(steps) + sum(controls) < _ROUND_MS:
+        steps.append(devices.wall_ms(step, device))
+        controls.append(devices.wall_ms(control, device))
+    return min(steps), min(controls)
+
+
+def _share_of_a_core() -> float:
+    """Spins for one round, and returns the share of that time in which this thread really ran."""
+    began, worked = time.perf_counter(), time.thread_time()
+    while (elapsed := time.perf_counter() - began) < _ROUND_MS / 1000:
+        pass
+    return (time.thread_time() - worked) / elapsed

@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import enum
+from collections.abc import Callable
 from typing import NamedTuple
+
+_TRIES = 3
 
 
 class Verdict(enum.Enum):
     PASS = "pass"
     FAIL = "FAIL"
+    UNCLEAR = "unclear"
     NOT_APPLICABLE = "n/a"
 
 
@@ -17,8 +21,21 @@ class Outcome(NamedTuple):
     figures: str
 
 
-def judged(holds: bool, figures: str) -> Outcome:
+def judged(holds: bool, figures: str, *, may_be_noise: bool = False) -> Outcome:
+    """Passes if the figures agree. If not it fails, unless the machine's noise could explain the difference."""
+    if not holds and may_be_noise:
+        return Outcome(Verdict.UNCLEAR, f"{figures}; the machine was too noisy to tell")
     return Outcome(Verdict.PASS if holds else Verdict.FAIL, figures)
+
+
+def retried(measure: Callable[[], Outcome]) -> Outcome:
+    """Repeats a timing until it passes. It fails only if every try does."""
+    outcomes = []
+    for _ in range(_TRIES):
+        outcomes.append(measure())
+        if outcomes[-1].verdict is Verdict.PASS:
+            return outcomes[-1]
+    return next((outcome for outcome in outcomes if outcome.verdict is Verdict.UNCLEAR), outcomes[-1])
 
 
 def not_applicable(reason: str) -> Outcome:

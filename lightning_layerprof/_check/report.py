@@ -42,9 +42,9 @@ def run_checks(device_name: str | None) -> bool:
     for name, check in CHECKS.items():
         verdict, figures = _outcome_of(check, device)
         verdicts[verdict] += 1
-        print(f"{verdict.value:4}  {name:{width}}  {figures}", flush=True)
-    passed, failed, skipped = (verdicts[verdict] for verdict in Verdict)
-    print(f"\n{passed} passed, {failed} failed, {skipped} not applicable")
+        print(f"{verdict.value:7}  {name:{width}}  {figures}", flush=True)
+    passed, failed, unclear, skipped = (verdicts[verdict] for verdict in Verdict)
+    print(f"\n{passed} passed, {failed} failed, {unclear} unclear, {skipped} not applicable")
     return not failed
 
 

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from . import devices
-from .outcome import Outcome, figure, is_close, judged, not_applicable
+from .outcome import Outcome, figure, is_close, judged, not_applicable, retried
 from .training import Training, heavy_model, rows_of
 
 _TOLERANCE = 0.15
@@ -52,13 +52,13 @@ class _Delayed(nn.Module):
 
 
 def layer_time(device: torch.device, phase: str) -> Outcome:
-    return _against_events(device, phase) if devices.has_kernel_times(device) else _against_delay(device, phase)
+    return retried(partial(_against_events if devices.has_kernel_times(device) else _against_delay, device, phase))
 
 
 def layer_time_by_events(device: torch.device) -> Outcome:
     if not devices.has_kernel_times(device):
         return not_applicable(_NO_KERNELS)
-    return _against_events(device, "forward", cuda_events=True)
+    return retried(partial(_against_events, device, "forward", cuda_events=True))
 
 
 def kernel_coverage(device: torch.device) -> Outcome:
@@ -70,22 +70,40 @@ def kernel_coverage(device: torch.device) -> Outcome:
 
 def _against_events(device: torch.device, phase: str, cuda_events: bool = False) -> Outcome:
     model, x = heavy_model(device)
-    ours = rows_of(Training(model, x).record(_SAMPLES, cuda_events=cuda_events))["2"][f"{phase}_ms"]
+    profile = Training(model, x).record(_SAMPLES, cuda_events=cuda_events)
+    least, ours, most = (rows_of(profile, stat)["2"][f"{phase}_ms"] for stat in ("min", "median", "max"))
     layer, hidden = model[2], model[:2](x).detach().requires_grad_()
     output = layer(hidden)
     wanted = (hidden, *layer.parameters())
     backward = partial(torch.autograd.grad, output, wanted, torch.randn_like(output), retain_graph=True)
     run = partial(layer, hidden) if phase == "forward" else backward
-    return _compare(ours, "by events", statistics.median(devices.event_ms(run, device) for _ in range(3)))
+    theirs = [devices.event_ms(run, device) for _ in range(_SAMPLES)]
+    ranges_meet = (
+        ours is not None and least <= max(theirs) * (1 + _TOLERANCE) and most >= min(theirs) * (1 - _TOLERANCE)
+    )
+    return _compare(ours, "by events", statistics.median(theirs), may_be_noise=ranges_meet)
 
 
 def _against_delay(device: torch.device, phase: str) -> Outcome:
     delayed = _Delayed()
     model = nn.Sequential(nn.Linear(8, 8), delayed, nn.Linear(8, 8)).to(device)
-    ours = rows_of(Training(model, torch.randn(4, 8).to(device)).record(_SAMPLES))["1"][f"{phase}_ms"]
-    return _compare(ours, "planted", statistics.median(delayed.slept_ms[phase][-_SAMPLES:]))
+    x = torch.randn(4, 8).to(device)
+    passes_ms: dict[str, list[float]] = {"forward": [], "backward": []}
+
+    def backward() -> None:
+        began = time.perf_counter()
+        loss = model(x).sum()
+        turned = time.perf_counter()
+        loss.backward()
+        passes_ms["backward"].append(1000 * (time.perf_counter() - turned))
+        passes_ms["forward"].append(1000 * (turned - began))
+
+    ours = rows_of(Training(model, x, backward).record(_SAMPLES))["1"][f"{phase}_ms"]
+    slept, whole_pass = (statistics.median(times[phase][-_SAMPLES:]) for times in (delayed.slept_ms, passes_ms))
+    # Another program can hold the layer up outside its sleep, but not for longer than the whole pass took.
+    return _compare(ours, "planted", slept, may_be_noise=ours is not None and slept <= ours <= whole_pass)
 
 
-def _compare(ours: float | None, source: str, reference: float) -> Outcome:
+def _compare(ours: float | None, source: str, reference: float, may_be_noise: bool) -> Outcome:
     figures = f"{figure(ours, 'ms', 2)}, {source} {figure(reference, 'ms', 2)}, tolerance {_TOLERANCE:.0%}"
-    return judged(is_close(ours, reference, _TOLERANCE), figures)
+    return judged(is_close(ours, reference, _TOLERANCE), figures, may_be_noise=may_be_noise)

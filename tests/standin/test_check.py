@@ -2,20 +2,21 @@
 
 import contextlib
 import io
+from itertools import cycle
 from unittest import mock
 
 import pytest
 import torch
 from torch.nn.modules.module import register_module_forward_hook
 
-from lightning_layerprof._check import harmless
+from lightning_layerprof._check import devices, harmless
 from lightning_layerprof._check.outcome import Verdict
 from lightning_layerprof._check.report import CHECKS
 from lightning_layerprof._cli import main
 from tests.standin import device
 
 TIMED = ("step time after a sample", "cost of a sample")
-briefly = mock.patch.object(harmless, "_TIMING_S", 0.1)
+briefly = mock.patch.multiple(harmless, _ROUND_MS=20, _MOST_ROUNDS=10)
 
 
 @briefly
@@ -59,6 +60,14 @@ def test_a_fault_of_the_device_fails_its_check(name, fault):
     assert outcome_of(name).verdict is Verdict.FAIL
 
 
+@pytest.mark.parametrize(("percent", "verdict"), [(100, Verdict.UNCLEAR), (50, Verdict.FAIL)])
+def test_another_program_on_the_device_leaves_a_right_time_unclear_and_a_wrong_one_failed(percent, verdict):
+    event_ms, slowdowns = devices.event_ms, cycle([1, 2, 2, 3, 2])
+    device.plant(events_see_waits=False, reported_percent=percent)
+    with mock.patch.object(devices, "event_ms", lambda *arguments: event_ms(*arguments) * next(slowdowns)):
+        assert outcome_of("layer time, forward").verdict is verdict
+
+
 def test_a_kernel_that_runs_only_in_samples_fails_the_timing_by_events():
     def forward(layer, x):
         if torch.autograd._profiler_enabled():
@@ -71,8 +80,14 @@ def test_a_kernel_that_runs_only_in_samples_fails_the_timing_by_events():
 
 
 def test_a_costly_sample_fails():
-    device.plant(stopping_ns=1_200_000_000)
-    assert outcome_of("cost of a sample").verdict is Verdict.FAIL
+    def wall_ms(function, _):
+        traced = device.times_traced()["kernels"]
+        function()
+        return 100 + 600 * (device.times_traced()["kernels"] - traced)
+
+    whole_core = mock.patch.object(harmless, "_share_of_a_core", return_value=1)
+    with mock.patch.object(devices, "wall_ms", wall_ms), whole_core:
+        assert outcome_of("cost of a sample").verdict is Verdict.FAIL
 
 
 @pytest.mark.parametrize("name", [name for name in CHECKS if name.startswith("MACs")])

@@ -20,7 +20,6 @@ DEFAULTS = {
     "loses_first": 0,  # So many kernels of each recording.
     "reported_percent": 100,  # Of each kernel's true duration.
     "slowdown_once_traced_ns": 0,  # For each launch, once the tracer has been on.
-    "stopping_ns": 0,  # What the tracer takes to end a recording.
     "loses_named": b"",  # The kernels with this in their name.
 }
 

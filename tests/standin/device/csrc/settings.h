@@ -16,7 +16,6 @@ struct Settings {
   int64_t loses_first;
   int64_t reported_percent;
   int64_t slowdown_once_traced_ns;
-  int64_t stopping_ns;
   char loses_named[64];
 };
 

@@ -5,10 +5,8 @@
 #include <output_base.h>
 
 #include <atomic>
-#include <chrono>
 #include <mutex>
 #include <optional>
-#include <thread>
 #include <utility>
 
 #include "settings.h"
@@ -59,10 +57,7 @@ class Session : public libkineto::IActivityProfilerSession {
     tracer.calls.clear();
     tracer.is_on = tracer.has_been_on = true;
   }
-  void stop() override {
-    tracer.is_on = false;
-    std::this_thread::sleep_for(std::chrono::nanoseconds(standin_settings.stopping_ns));
-  }
+  void stop() override { tracer.is_on = false; }
   void pushCorrelationId(uint64_t id) override { Tracer::open_events.push_back(id); }
   void popCorrelationId() override {
     if (!Tracer::open_events.empty()) Tracer::open_events.pop_back();
