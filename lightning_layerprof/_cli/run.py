@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import os
 import re
+import signal
 import subprocess
 import sys
 import tempfile
@@ -48,6 +49,10 @@ def run(options: argparse.Namespace) -> NoReturn:
     marker = os.path.join(tempfile.gettempdir(), f"layerprof-{uuid.uuid4().hex}")
     environment = environment_for({name: getattr(checked, name) for name in given}, marker)
     if os.name == "nt":  # There `exec` would hand the prompt back at once.
+        # The console sends Ctrl-C and Ctrl-Break to the script too, which alone decides what follows.
+        # On a KeyboardInterrupt here, `call` would kill it if it still ran, and drop its exit code.
+        for number in (signal.SIGINT, getattr(signal, "SIGBREAK", signal.SIGINT)):
+            signal.signal(number, lambda *_: None)
         sys.exit(subprocess.call(command, env=environment))
     os.execve(sys.executable, command, environment)
 

@@ -118,6 +118,43 @@ def test_a_signal_reaches_the_script(number, arguments, code):
         assert "Costliest layers" in complaints
 
 
+AS_ON_WINDOWS = """
+import os, signal, sys, types
+from lightning_layerprof._cli import main, run
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A job in the background inherits "ignore".
+run.os = types.SimpleNamespace(name="nt", path=os.path)
+main(["run", "save.py"])
+"""
+SAVES_WHEN_INTERRUPTED = """
+import sys
+try:
+    print("training", flush=True)
+    sys.stdin.readline()
+except KeyboardInterrupt:
+    print("saving", flush=True)
+    sys.stdin.readline()
+    print("saved")
+    sys.exit(7)
+"""
+
+
+@posix_only
+def test_where_the_script_is_a_child_it_may_take_its_time_after_ctrl_c():
+    Path("save.py").write_text(SAVES_WHEN_INTERRUPTED)
+    Path("windows.py").write_text(AS_ON_WINDOWS)
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    command, environment = [sys.executable, "windows.py"], os.environ | {"PYTHONPATH": str(ROOT)}
+    with subprocess.Popen(command, env=environment, text=True, start_new_session=True, **pipes) as process:
+        assert process.stdout.readline() == "training\n"
+        os.killpg(process.pid, signal.SIGINT)  # A console signals both processes.
+        assert process.stdout.readline() == "saving\n"
+        with pytest.raises(subprocess.TimeoutExpired):
+            process.wait(1)  # `subprocess` gives an interrupted child a quarter of a second.
+        output, complaints = process.communicate("\n", timeout=600)
+    assert (output, process.returncode) == ("saved\n", 7)
+    assert "Traceback" not in complaints
+
+
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [([], "name the script"), (["--every-n-steps", "0", "train.py"], "every_n_steps must be 1 or more")],
