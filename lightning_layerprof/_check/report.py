@@ -32,19 +32,19 @@ CHECKS: dict[str, Callable[[torch.device], Outcome]] = {
 }
 
 
-def run_checks(device_name: str | None) -> bool:
-    """Returns whether none failed."""
+def run_checks(device_name: str | None, say: Callable[[str], None]) -> bool:
+    """Hands each line to `say` as soon as it is known, and returns whether no check failed."""
     device = devices.choose(device_name)
-    print(_versions())
-    print(f"{device} ({devices.name_of(device)}), {platform.platform()}\n", flush=True)
+    say(_versions())
+    say(f"{device} ({devices.name_of(device)}), {platform.platform()}\n")
     verdicts: Counter[Verdict] = Counter()
     width = max(map(len, CHECKS))
     for name, check in CHECKS.items():
         verdict, figures = _outcome_of(check, device)
         verdicts[verdict] += 1
-        print(f"{verdict.value:7}  {name:{width}}  {figures}", flush=True)
+        say(f"{verdict.value:7}  {name:{width}}  {figures}")
     passed, failed, unclear, skipped = (verdicts[verdict] for verdict in Verdict)
-    print(f"\n{passed} passed, {failed} failed, {unclear} unclear, {skipped} not applicable")
+    say(f"\n{passed} passed, {failed} failed, {unclear} unclear, {skipped} not applicable")
     return not failed
 
 

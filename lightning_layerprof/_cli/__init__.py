@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from .. import __version__
 from . import check, compare, export, plan, run, show
-from .streams import BAD_INPUT, complain, readers_may_leave
+from .streams import BAD_INPUT, complain, held_back
 
 _COMMANDS = {"run": run, "show": show, "plan": plan, "export": export, "compare": compare, "check": check}
 
@@ -26,11 +26,12 @@ def _parser() -> argparse.ArgumentParser:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     try:
-        with readers_may_leave():
+        with held_back("stderr"), held_back("stdout"):
             options = _parser().parse_args(arguments)
-            if options.command != "run":
+            # A script needs the real streams, and a check's lines must survive a crash in a later one.
+            if options.command not in ("run", "check"):
                 return int(options.run(options))
-        run.run(options)  # The script replaces this process, so nothing here sees its streams or its errors.
+        return int(options.run(options))
     except (ImportError, OSError, ValueError) as error:
         complain(str(error))
         return BAD_INPUT

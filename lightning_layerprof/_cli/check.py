@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import argparse
 
+from .streams import held_back
+
 HELP = "compare the profiler's figures on this machine with independent measures"
 _FAILED = 1
 
@@ -15,4 +17,6 @@ def add_arguments(command: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     from .._check.report import run_checks  # It imports torch, which the other commands do without.
 
-    return 0 if run_checks(options.device) else _FAILED
+    say = held_back("stdout")(print)  # One line at a time.
+    with held_back("stderr"):
+        return 0 if run_checks(options.device, say) else _FAILED

@@ -16,8 +16,12 @@ pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs POSIX pipes an
 SAVED = str(ROOT / "tests/storage/fixtures/version1.json")
 
 
-def layerprof(*arguments, **streams):
-    command = [sys.executable, "-c", "import sys; from lightning_layerprof._cli import main; sys.exit(main())"]
+def layerprof(*arguments, first="", **streams):
+    command = [
+        sys.executable,
+        "-c",
+        f"{first}\nimport sys\nfrom lightning_layerprof._cli import main\nsys.exit(main())",
+    ]
     streams = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | streams
     return subprocess.run([*command, *arguments], env=os.environ | {"PYTHONPATH": str(ROOT)}, check=False, **streams)
 
@@ -44,6 +48,32 @@ def test_a_reader_that_leaves_changes_no_exit_code(arguments, code, closed_pipe)
     for name, ms in (("a.json", 10), ("b.json", 30)):
         timed_profile([{"Linear_0": ms}] * 3).save(name)
     assert layerprof(*arguments, stdout=closed_pipe, stderr=closed_pipe).returncode == code
+
+
+ONE_CHECK = """
+import os, warnings
+from lightning_layerprof._check import report
+report.CHECKS = {{"only": lambda _: report.judged({}, "")}}
+"""
+
+
+@pytest.mark.parametrize(("holds", "code"), [("not warnings.warn('noted')", 0), ("False", 1)])
+def test_a_check_runs_to_its_end_without_a_reader(holds, code, closed_pipe):
+    done = layerprof("check", "--device=cpu", first=ONE_CHECK.format(holds), stdout=closed_pipe, stderr=closed_pipe)
+    assert done.returncode == code
+
+
+def test_a_check_that_ends_the_process_leaves_the_earlier_lines():
+    done = layerprof("check", "--device=cpu", first=ONE_CHECK.format("os._exit(9)"))
+    assert (done.returncode, done.stdout.split()[0]) == (9, b"lightning_layerprof")
+
+
+def test_a_complaint_follows_the_output_that_it_is_about():
+    for name, ms in (("a.json", 10), ("b.json", 30)):
+        timed_profile([{"Linear_0": ms}] * 3).save(name)
+    done = layerprof("compare", "a.json", "b.json", "--threshold=5", stderr=subprocess.STDOUT)
+    lines = done.stdout.splitlines()
+    assert [line.startswith(b"layerprof: ") for line in (lines[0], lines[-1])] == [False, True]
 
 
 @pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
