@@ -25,10 +25,16 @@ _known: dict[tuple[object, ...], tuple[int, float]] = {}
 
 
 def ceilings_of(device: Device, dtypes: Iterable[str], room: int) -> Ceilings | None:
-    """`room` is the memory that may be used without raising the run's peak. Each rate is measured once a process."""
+    """`room` is the memory that may be used without raising the run's peak.
+
+    A rate is kept for the process, under the settings that it depends on.
+    """
     on_cpu = not device.is_accelerator
     room = min(max(room, _LEAST_ROOM_ON_CPU), _MOST_ROOM_ON_CPU) if on_cpu else min(room - _UNSPLIT, _MOST_ROOM)
-    keys = {name: (device.main, name, torch.get_num_threads()) for name in ("bytes", *_MEASURABLE)}
+    precisions = dict.fromkeys(("float32", "complex64"), _float32_precision(device))
+    keys = {
+        name: (device.main, name, torch.get_num_threads(), precisions.get(name)) for name in ("bytes", *_MEASURABLE)
+    }
     names = [name for name in keys if name in ("bytes", "float32", *dtypes)]
     if due := [name for name in names if keys[name] not in _known or room >= _REMEASURED_FROM * _known[keys[name]][0]]:
         # One block that the allocator has already, or else it would reserve more for good.
@@ -43,6 +49,14 @@ def ceilings_of(device: Device, dtypes: Iterable[str], room: int) -> Ceilings | 
     rates = {name: _known[keys[name]][1] for name in names}
     bandwidth = rates.pop("bytes")
     return Ceilings(rates, bandwidth)
+
+
+def _float32_precision(device: Device) -> str:
+    """Returns the setting that lets float32 products use TF32 or bfloat16."""
+    backend = torch.backends.mkldnn if device.main.type in ("cpu", "xpu") else torch.backends.cuda
+    # The older function raises once the newer setting has been used, and torch 2.6 has only the older.
+    setting = getattr(getattr(backend, "matmul", None), "fp32_precision", None)
+    return setting or torch.get_float32_matmul_precision()
 
 
 def _product_rate(device: Device, scratch: torch.Tensor) -> float:

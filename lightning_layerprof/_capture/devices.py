@@ -89,13 +89,16 @@ class Device:
         """The most that one large tensor can get without reserving more. `at_most` if the allocator does not tell."""
         try:
             segments = self._module.memory_snapshot()
+            # The driver's handle, by which a snapshot names a stream. Its public name differs by backend.
+            stream = self._module.current_stream(self.main)._as_parameter_.value or 0
         except (AttributeError, RuntimeError):  # cudaMallocAsync raises.
             return at_most
         free = (
             block["size"]
             for segment in segments
-            # Other pools belong to CUDA graphs.
-            if segment["device"] == self.main.index and not any(segment["segment_pool_id"])
+            # A block serves only the stream that it was made for. Other pools belong to CUDA graphs.
+            if (segment["device"], segment["stream"]) == (self.main.index, stream)
+            and not any(segment["segment_pool_id"])
             for block in segment["blocks"]
             if segment["segment_type"] == "large" and block["state"] == "inactive"
         )

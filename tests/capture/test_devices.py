@@ -47,15 +47,18 @@ def test_mps_is_synchronized_without_an_argument_and_reports_no_memory():
     assert (mps.allocator(), mps.foreign_bytes()) == (None, None)
 
 
-def test_the_largest_cached_block_is_one_that_a_large_tensor_can_have(monkeypatch):
+@pytest.mark.parametrize("stream", [0, 0x7F00])
+def test_the_largest_cached_block_is_one_that_a_large_tensor_can_have(stream, monkeypatch):
     def segment(size, state="inactive", **differences):
         blocks = [{"size": size, "state": state}]
-        return {"device": 1, "segment_type": "large", "segment_pool_id": (0, 0), "blocks": blocks} | differences
+        owner = {"device": 1, "stream": stream, "segment_pool_id": (0, 0)}
+        return owner | {"segment_type": "large", "blocks": blocks} | differences
 
     others = [segment(9, "active_allocated"), segment(9, device=0), segment(9, segment_type="small")]
-    monkeypatch.setattr(
-        torch.cuda, "memory_snapshot", lambda: [*others, segment(9, segment_pool_id=(0, 1)), segment(5)]
-    )
+    others += [segment(9, segment_pool_id=(0, 1)), segment(9, stream=0x7E00)]
+    current = mock.Mock(_as_parameter_=torch.cuda.Stream._as_parameter_.fget(mock.Mock(cuda_stream=stream)))
+    monkeypatch.setattr(torch.cuda, "current_stream", {torch.device("cuda:1"): current}.get)
+    monkeypatch.setattr(torch.cuda, "memory_snapshot", lambda: [*others, segment(5)])
     gpu = Device(torch.device("cuda:1"))
     assert [gpu.largest_cached_block(at_most) for at_most in (4, 100)] == [4, 5]
     monkeypatch.setattr(torch.cuda, "memory_snapshot", mock.Mock(side_effect=RuntimeError))

@@ -1,6 +1,7 @@
 """`torch.standin`, with the names and meanings that `torch.cuda` has."""
 
 import contextlib
+import ctypes
 
 import torch
 
@@ -61,8 +62,15 @@ def Stream(device=None):
     return torch.Stream(torch.device("standin", _index(device)))
 
 
+class _StreamWithHandle(torch.Stream):
+    @property
+    def _as_parameter_(self):
+        return ctypes.c_void_p(self.stream_id)
+
+
 def current_stream(device=None):
-    return torch.accelerator.current_stream(_index(device))
+    found = torch.accelerator.current_stream(_index(device))
+    return _StreamWithHandle(found.stream_id, found.device_index, found.device_type)
 
 
 @contextlib.contextmanager
@@ -93,7 +101,8 @@ def memory_snapshot():
     for index in range(device_count()):
         free = _usage(index).reserved - _usage(index).allocated - settings.stranded_bytes
         block = {"size": min(free, settings.largest_cached_bytes), "state": "inactive"}
-        segments.append({"device": index, "segment_type": "large", "segment_pool_id": (0, 0), "blocks": [block]})
+        owner = {"device": index, "stream": settings.cached_for_stream, "segment_pool_id": (0, 0)}
+        segments.append(owner | {"segment_type": "large", "blocks": [block]})
     return segments
 
 

@@ -15,6 +15,7 @@ DEFAULTS = {
     "stranded_bytes": 0,  # Reserved, but of no use for any block, as by fragmentation.
     "unsplit_bytes": 0,  # Added to each block over 1 MiB. CUDA's allocator hands out up to 1 MiB too much.
     "largest_cached_bytes": 2**34,  # A larger block fits into none of the free ones, and reserves more.
+    "cached_for_stream": 0,  # The free large blocks are this stream's, so one for the other reserves more.
     "reports_blocks": True,  # To the profiler.
     "delivers_nothing": False,  # No runtime calls and no kernels, as when Nsight holds CUPTI.
     "loses_first": 0,  # So many kernels of each recording.

@@ -51,7 +51,9 @@ class Allocator : public c10::Allocator {
     }
     auto* block = new Block{std::aligned_alloc(kBlockBytes, bytes), bytes, current_device};
     use.allocated += bytes;
-    if (bytes > standin_settings.largest_cached_bytes) use.reserved += round_up(bytes, kSegmentBytes);
+    const bool other_stream =
+        requested > kLargestSmallBytes && current_stream[current_device] != standin_settings.cached_for_stream;
+    if (other_stream || bytes > standin_settings.largest_cached_bytes) use.reserved += round_up(bytes, kSegmentBytes);
     use.reserved = std::max(use.reserved, segments_for(use.allocated));
     use.peak_allocated = std::max(use.peak_allocated, use.allocated);
     use.peak_reserved = std::max(use.peak_reserved, use.reserved);

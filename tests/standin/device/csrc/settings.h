@@ -11,6 +11,7 @@ struct Settings {
   int64_t stranded_bytes;
   int64_t unsplit_bytes;
   int64_t largest_cached_bytes;
+  int64_t cached_for_stream;
   int64_t reports_blocks;
   int64_t delivers_nothing;
   int64_t loses_first;
