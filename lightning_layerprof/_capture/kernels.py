@@ -29,13 +29,13 @@ class FlatEvents:
         return {event.correlation_id(): event for event in self._results.events()}
 
     def _read_with_kernels(self) -> dict[int, Any]:
-        indices = {device.index for device in self._device.all}
+        on_devices = []
         on_host, any_linked, cpu = {}, False, vars(torch.autograd)["DeviceType"].CPU
         for event in self._results.events():
             name, number = event.name(), event.correlation_id()
             if event.device_type() != cpu:
-                if not name.startswith(_NO_WORK) and not event.is_user_annotation() and event.device_index() in indices:
-                    self.kernels.append(Kernel(name, start := event.start_ns(), start + event.duration_ns(), number))
+                if not name.startswith(_NO_WORK) and not event.is_user_annotation():
+                    on_devices.append(event)
             elif "::" in name:  # The runtime numbers its own calls, and those numbers collide with torch's.
                 on_host[number] = event
             elif RUNTIME_CALL.match(name):
@@ -46,7 +46,22 @@ class FlatEvents:
                     self.foreign_calls.add(number)
         if not any_linked:
             self.foreign_calls.clear()
+        followed = self._followed_ids(on_devices)
+        self.kernels = [
+            Kernel(event.name(), start := event.start_ns(), start + event.duration_ns(), event.correlation_id())
+            for event in on_devices
+            if event.device_index() in followed
+        ]
         return on_host
+
+    def _followed_ids(self, kernels: list[Any]) -> set[int]:
+        """Returns the ids that the tracer has for the run's devices."""
+        if not torch.version.hip:
+            return {device.index for device in self._device.all}
+        # ROCm's tracer numbers CPU sockets and hidden GPUs too, so its ids do not follow from torch's indices.
+        # The run's devices are then those that the recorded threads gave work to.
+        ours = [kernel for kernel in kernels if kernel.linked_correlation_id()]
+        return {kernel.device_index() for kernel in ours or kernels}
 
     def lists_of(self, number: int) -> list[Any]:
         """An operator's arguments, with its lists of integers."""

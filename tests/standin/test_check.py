@@ -14,6 +14,7 @@ from lightning_layerprof._check.outcome import Verdict
 from lightning_layerprof._check.report import CHECKS
 from lightning_layerprof._cli import main
 from tests.standin import device
+from tests.standin.support import Chain, fit_on_device, on_another_thread, passes, work
 
 TIMED = ("step time after a sample", "cost of a sample")
 briefly = mock.patch.multiple(harmless, _ROUND_MS=20, _MOST_ROUNDS=10)
@@ -66,6 +67,18 @@ def test_another_program_on_the_device_leaves_a_right_time_unclear_and_a_wrong_o
     device.plant(events_see_waits=False, reported_percent=percent)
     with mock.patch.object(devices, "event_ms", lambda *arguments: event_ms(*arguments) * next(slowdowns)):
         assert outcome_of("layer time, forward").verdict is verdict
+
+
+@pytest.mark.parametrize("first_id", [0, 1, 2])
+def test_a_tracer_that_numbers_the_devices_as_rocms_does_is_no_fault(first_id):
+    model, other = Chain(), torch.ones(4, device="standin:1")
+    model.middle.register_forward_pre_hook(lambda *_: on_another_thread(other.sin))
+    alone = fit_on_device(Chain()).total("device_ms")
+    device.plant(first_traced_id=first_id)
+    with mock.patch.object(torch.version, "hip", "6.2"):
+        result = fit_on_device(model)
+        assert outcome_of("kernel coverage").verdict is Verdict.PASS
+    assert (work(result), result.total("device_ms")) == (passes(), alone)
 
 
 def test_a_kernel_that_runs_only_in_samples_fails_the_timing_by_events():

@@ -18,6 +18,7 @@ DEFAULTS = {
     "cached_for_stream": 0,  # The free large blocks are this stream's, so one for the other reserves more.
     "reports_blocks": True,  # To the profiler.
     "delivers_nothing": False,  # No runtime calls and no kernels, as when Nsight holds CUPTI.
+    "first_traced_id": 0,  # What the tracer calls device 0. ROCm's numbers the CPU sockets first.
     "loses_first": 0,  # So many kernels of each recording.
     "reported_percent": 100,  # Of each kernel's true duration.
     "slowdown_once_traced_ns": 0,  # For each launch, once the tracer has been on.

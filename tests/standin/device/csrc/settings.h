@@ -14,6 +14,7 @@ struct Settings {
   int64_t cached_for_stream;
   int64_t reports_blocks;
   int64_t delivers_nothing;
+  int64_t first_traced_id;
   int64_t loses_first;
   int64_t reported_percent;
   int64_t slowdown_once_traced_ns;

@@ -82,9 +82,9 @@ class Session : public libkineto::IActivityProfilerSession {
       auto& on_device = add(work.type, work.name, correlation, linked);
       on_device.startTime = work.start;
       on_device.endTime = work.start + (work.end - work.start) * standin_settings.reported_percent / 100;
-      on_device.device = work.device;
+      on_device.device = work.device + standin_settings.first_traced_id;
       on_device.resource = work.stream;
-      on_device.addMetadata("device", work.device);
+      on_device.addMetadata("device", on_device.device);
       on_device.addMetadata("stream", work.stream);
       on_device.log(logger);
     }
