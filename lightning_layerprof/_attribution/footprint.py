@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from .ledger import BEFORE, OURS, Array, Blocks, Ledger, joined, rows_of
 from .memory import Stretch, untracked
 
 HIGHER = 1.001  # A peak that is higher by less is so only by a few stray numbers.
+_MOST_OPERATIONS = 150_000  # In one stretch. Each takes about 1.5 KB until the step ends.
 _LARGEST_NUMBER = 8  # Bytes. A third of all blocks are numbers that live for one operator.
 
 
@@ -36,7 +37,7 @@ class FootprintBuilder:
     def add(self, ended: Stretch | None, read_flow: Callable[[], list[Operation]]) -> None:
         """Takes in any piece but the last, with the stretch that it has ended, if any."""
         earlier, self._operations = self._operations, None if ended is None else []
-        if earlier is not None and ended is None and self._reads_ahead:
+        if earlier is not None and ended is None and self._reads_ahead and len(earlier) < _MOST_OPERATIONS:
             self._operations = earlier + read_flow()
         elif earlier is not None and ended is not None and ended.peak_bytes > HIGHER * self._peak_to_beat:
             self._highest, self._peak_to_beat = (ended, earlier + read_flow()), ended.peak_bytes
@@ -80,13 +81,10 @@ def _footprint(sample: Sample, ledger: Ledger, operations: list[Operation], devi
     calls, inputs = _calls(ledger, dataflow.addresses, written)
     calls["ends_before"] = np.searchsorted(in_order, ends)
     inputs = inputs[:, kept[inputs[1]]]
-    # What no block accounts for is one more block on each device. The part of it that grows is the last block.
     all_older = max((each.older_bytes for each in growth.values()), default=0)
-    older = min(unseen[0], all_older)
-    rest = {"bytes": [unseen[0] - older, *unseen[1:], older], "device": [*range(len(names)), 0]}
-    same = {"born": BEFORE, "died": len(moments.time), "kind": UNTRACKED}
-    rest |= {name: [same.get(name, 0)] * (len(names) + 1) for name in columns if name not in rest}
-    rest_growth = [*[0] * len(names), 1]
+    added = [*_untracked_blocks(unseen, all_older, len(moments.time)), *_copies_at_large_batches(dataflow, blocks)]
+    added = added if growth else added[: 1 + len(names)]
+    rest = {name: [block.get(name, 0) for block in added] for name in (*columns, "growth")}
     changes = np.flatnonzero(np.diff(moments.phase, prepend=-1))
     return Footprint(
         sample.step,
@@ -98,11 +96,33 @@ def _footprint(sample: Sample, ledger: Ledger, operations: list[Operation], devi
         _stored(calls),
         _stored({"call": inputs[0], "block": (np.cumsum(kept) - 1)[inputs[1]]}),
         _stored({"start": changes, "phase": moments.phase[changes]}),
-        _stored({size: np.append(each.least[kept], rest_growth) for size, each in growth.items()}),
-        _stored({size: np.append(each.most[kept], rest_growth) for size, each in growth.items()}),
+        _stored({size: np.append(each.least[kept], rest["growth"]) for size, each in growth.items()}),
+        _stored({size: np.append(each.most[kept], rest["growth"]) for size, each in growth.items()}),
         names,
         all_older if names[0] == "cpu" else 0,
     )
+
+
+def _untracked_blocks(unseen: list[int], older_bytes: int, never: int) -> Iterator[dict[str, int]]:
+    """What no block accounts for is one more block on each device, and the part of that which grows is another."""
+    growing, whole_step = min(unseen[0], older_bytes), {"born": BEFORE, "died": never, "kind": UNTRACKED}
+    yield whole_step | {"bytes": growing, "growth": 1}
+    for device, nbytes in enumerate(unseen):
+        yield whole_step | {"bytes": nbytes - growing * (device == 0), "device": device}
+
+
+def _copies_at_large_batches(dataflow: Dataflow, blocks: Blocks) -> Iterator[dict[str, int]]:
+    """oneDNN would copy the images and the filters of each convolution that ran without it. See LARGE_BATCH."""
+    for operation, _, made in dataflow.operations:
+        results = [dataflow.results[block] for block, _ in made if block in dataflow.results]
+        if operation.name.startswith("aten::_slow_conv2d") and results and operation.operands[0].itemsize <= 4:
+            is_backward = operation.name.endswith("backward")
+            images = [operation.operands[0], operation.operands[1] if is_backward else results[0]]
+            born = max(blocks.born[block] for block, _ in made)
+            life = {"born": born, "died": born + 1, "used": born, "kind": records.TEMPORARIES}
+            yield life | {"bytes": sum(image.nbytes for image in images), "growth": records.GROWING_AT_LARGE_BATCH}
+            filters = operation.operands[2 if is_backward else 1]
+            yield life | {"bytes": filters.nbytes, "growth": records.FIXED_AT_LARGE_BATCH}
 
 
 def _stored(columns: dict[str, Array]) -> Columns:

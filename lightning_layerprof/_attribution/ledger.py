@@ -9,14 +9,14 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from .._data.records import DATA, DATA_OWNER, OTHER, TEMPORARIES
+from .._data.records import DATA, OTHER, OUTSIDE, TEMPORARIES
 from .._events import RELEASE, Allocation, Batch, Held
 from .walk import Walk
 
 Array: TypeAlias = NDArray[Any]
 BEFORE = -1  # The birth of a block that is older than the ledger's first moment.
 OURS = -1  # In place of a kind: a block of the profiler's own.
-_OF_BATCH = TEMPORARIES, DATA_OWNER
+_OF_BATCH = TEMPORARIES, OUTSIDE
 
 
 class Moments(NamedTuple):
@@ -157,7 +157,7 @@ class LedgerWriter:
             kinds, owners = (_column(values) for values in zip(*self._known.values(), strict=True))
             known = _column([*self._known])
             blocks.kind[known], blocks.owner[known] = kinds, owner_rows[owners]
-            blocks.phase[known[owners == DATA_OWNER]] = DATA
+            blocks.phase[known[kinds == TEMPORARIES]] = DATA  # The batches.
         return Ledger(moments, blocks, self._calls, self._batches, self._backward_starts)
 
     def carry_on(self, ledger: Ledger) -> None:

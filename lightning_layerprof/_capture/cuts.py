@@ -72,7 +72,7 @@ class Cuts:
 
     def piece_ended(self, events: int) -> None:
         """Takes in the true size of the piece."""
-        self._read_in_pass = 0 if self._is_after_backward else self._read_in_pass + events
+        self._read_in_pass = 0 if self._is_after_backward and self.had_backward else self._read_in_pass + events
         self._calls = self._backward_events = 0
         self.had_backward = False
 
@@ -157,6 +157,9 @@ class Cuts:
         if not (capture.is_recording and capture.is_on_own_thread) or self._private.current_graph_task_id() != -1:
             return False
         if user_ranges.FEATURE in attachments.notes or interrupts.is_inside_torch(frame, attachments.saw_compiled_code):
+            return False
+        # A custom autograd function, such as reentrant checkpointing's, has a range open and forward-mode AD off.
+        if not self._private.is_fwd_grad_enabled() and not torch.is_inference_mode_enabled():
             return False
         if is_optional and capture.is_in_layer and _has_collectives_on_threads():
             return False

@@ -188,6 +188,8 @@ class EventReader:
                 continue
             span = Span(about.kind, name, event.start_time_ns, event.end_time_ns, outer.thread, about.detail, 0)
             found.append(span)
+            if name in self._meanings:
+                self.marked[name] = span
             self._read_inside(span, event, about if about.kind == OP else _Kind(RANGE, None))
             if about.has_formula or (about.kind == OP and not about.is_leaf and not _calls_operators(span)):
                 self._read_operands(span, event, event.extra_fields, about, with_target=False)

@@ -114,9 +114,8 @@ class Piece:
             recording.resumed_at = reader.marked[self.resume_key].start
         is_sound = True
         if self.cut_key:
-            cut = reader.marked.get(self.cut_key)  # A mark inside an operator is not listed.
-            recording.cut_at = window.end if cut is None else cut.start
-            is_sound = cut is not None and _depth_at(cut.start, window, reader.spans) <= open_ranges
+            recording.cut_at = reader.marked[self.cut_key].start
+            is_sound = _depth_at(recording.cut_at, window, reader.spans) <= open_ranges
         read_flow = FlowReader(reader.results, reader.flat, private.TensorMetadata).read
         return Snapshot(recording, reader.events, read_flow, is_sound)
 

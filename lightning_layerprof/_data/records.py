@@ -291,6 +291,10 @@ class Footprint:
     uncounted_bytes: int = 0  # Tensors that grow with the batch, but that are older than the step and in no block.
 
 
+# On one thread of a CPU, torch hands a 1x1 convolution to oneDNN only from this batch size on, and that makes copies
+# which the sampled step did not. A footprint has those blocks too, with these numbers in place of the powers 0 and 1.
+LARGE_BATCH = 16
+FIXED_AT_LARGE_BATCH, GROWING_AT_LARGE_BATCH = 3, 4
 FOOTPRINT_TABLES = ("blocks", "calls", "inputs", "phases", "least_growth", "most_growth")
 
 

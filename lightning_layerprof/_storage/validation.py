@@ -6,6 +6,7 @@ import numpy as np
 
 from .._data.records import (
     BRACKETS,
+    GROWING_AT_LARGE_BATCH,
     MEMORY_KINDS,
     PHASES,
     PRODUCT_DTYPES,
@@ -82,7 +83,10 @@ def check_footprint(footprint: Footprint) -> None:
     _check("blocks", footprint.blocks, None, bytes=range(2**56), kind=range(len(MEMORY_KINDS)), **life)
     _check("blocks", footprint.blocks, None, cached=truth, **({"device": devices} if footprint.devices else {}))
     for growth in (footprint.least_growth, footprint.most_growth):
-        powers = {str(int(size)): range(3) for size in (*footprint.least_growth, *footprint.most_growth)}
+        powers = {
+            str(int(size)): range(GROWING_AT_LARGE_BATCH + 1)
+            for size in (*footprint.least_growth, *footprint.most_growth)
+        }
         _check("growth", growth, len(footprint.blocks["bytes"]), **powers)
     edges = dict.fromkeys(("start", "end", "backward_start", "backward_end"), moment)
     _check("calls", footprint.calls, None, layer=range(len(footprint.model.layers)), overwritten=truth, **edges)

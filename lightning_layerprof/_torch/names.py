@@ -30,7 +30,7 @@ FEATURES = {
         _in("torch._C", "_current_graph_task_id _autograd._get_sequence_nr _autograd._profiler_enabled")
         | _in("torch._C", "_profiler._RecordFunctionFast _profiler._TensorMetadata _profiler.RecordScope.USER_SCOPE")
         | _in("torch._C", "_profiler._EventType.Kineto _autograd._ProfilerResult.experimental_event_tree")
-        | _in("torch._C", "_autograd._enable_record_function"),
+        | _in("torch._C", "_autograd._enable_record_function _is_fwd_grad_enabled"),
     ),
     "light start": Feature(
         "samples cost more, and cuda_events=True cannot keep CUPTI off",

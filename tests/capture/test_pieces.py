@@ -54,7 +54,7 @@ def in_pieces(monkeypatch):
 
 
 def counts(result, by):
-    table = result.table(by, inclusive=False).rows
+    table = result.table(by, inclusive=False, step=1).rows
     kept = [{column: value for column, value in row.items() if column.endswith((*EXACT, "shapes"))} for row in table]
     return dict(zip(((row["name"], row.get("call")) for row in table), kept, strict=True))
 
@@ -75,10 +75,10 @@ def test_every_count_and_every_byte_is_the_same(in_pieces, reentrant, events):
 
 def test_lightnings_phases_go_on_from_piece_to_piece(in_pieces):
     def run():
-        return fit(Net(), loader(3), accumulate_grad_batches=3, gradient_clip_val=1)
+        return fit(Net(), loader(6), accumulate_grad_batches=3, gradient_clip_val=1)
 
     (cut, pieces), whole = in_pieces(run), run()
-    assert pieces > 9
+    assert pieces > 18
     assert [counts(cut, by) for by in ("layer", "phase")] == [counts(whole, by) for by in ("layer", "phase")]
 
 
@@ -109,9 +109,9 @@ def test_a_cut_under_a_range_that_we_cannot_end_gives_the_sample_up(in_pieces):
     model = named(first=nn.Linear(2, 2), last=nn.Linear(2, 2))
 
     def run():
-        with Recorder(model, warmup_steps=0, summary=False) as recorder, recorder.step():
-            with torch._C._profiler._RecordFunctionFast("unseen"):
-                model(torch.ones(2))
+        unseen = torch._C._profiler._RecordFunctionFast("unseen")
+        with Recorder(model, warmup_steps=0, summary=False) as recorder, recorder.step(), unseen:
+            model(torch.ones(2))
         return recorder.profile
 
     with pytest.warns(UserWarning, match="Step 0 was dropped"):

@@ -1,10 +1,13 @@
 """What the kernel tracer can do to a sample, and timing by events in its place."""
 
+from unittest import mock
+
 import pytest
 import torch
 from torch import nn
 
-from lightning_layerprof import LayerProfiler, load, profile
+from lightning_layerprof import LayerProfiler, Recorder, load, profile
+from lightning_layerprof._capture import piece_size
 from tests.standin import device
 from tests.standin.device.lightning import one_device
 from tests.standin.support import (
@@ -203,3 +206,37 @@ def test_accumulation_in_a_trace_file():
 def test_one_shot():
     result = profile(Chain().to("standin"), (4, 8), backward=True)
     assert work(result) == passes()
+
+
+@pytest.mark.parametrize("begins", ["before the step", "in the step"])
+def test_nothing_touches_the_device_while_a_graph_is_captured(begins):
+    class Graph:
+        is_capturing = False
+
+        def capture_begin(self):
+            Graph.is_capturing, Graph.waits = True, device.synchronizations()
+
+    model, x = Chain().to("standin"), batch()
+    graphs = {"CUDAGraph": Graph, "is_current_stream_capturing": lambda: Graph.is_capturing}
+    recorder = Recorder(model, every_n_steps=1, warmup_steps=0, tensor_stats=True, summary=False)
+    with mock.patch.multiple(torch.standin, create=True, **graphs), recorder:
+        if begins == "before the step":
+            Graph().capture_begin()
+        with recorder.step():
+            if begins == "in the step":
+                Graph().capture_begin()
+            model(x)
+            assert not torch.autograd._profiler_enabled()
+        assert device.synchronizations() == Graph.waits
+        Graph.is_capturing = False
+        with recorder.step():
+            model(x)
+    assert (recorder.profile.steps, recorder.profile._data.run.skipped) == (
+        [1],
+        ((0, "a CUDA graph was being captured"),),
+    )
+
+
+def test_a_step_in_pieces_has_the_same_kernels():
+    with mock.patch.object(piece_size, "USUAL_EVENTS", 1):
+        assert work(fit_on_device(Chain(), 4, accumulate_grad_batches=4)) == passes(4, added=3)

@@ -12,10 +12,21 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..._data.records import ACTIVATIONS, BACKWARD, MEMORY_KINDS, PHASES, RECOMPUTE, TEMPORARIES, Footprint
+from ..._data.records import (
+    ACTIVATIONS,
+    BACKWARD,
+    GROWING_AT_LARGE_BATCH,
+    LARGE_BATCH,
+    MEMORY_KINDS,
+    PHASES,
+    RECOMPUTE,
+    TEMPORARIES,
+    Footprint,
+)
 from ..tables.cube import Array
 from .allocator import reserved_bytes
 
+_POWERS = GROWING_AT_LARGE_BATCH + 1
 _CPU_GENERATOR_BYTES = 5056  # Each checkpoint keeps the state of the random generator.
 
 
@@ -49,8 +60,9 @@ class Breakdown(NamedTuple):
 class Curve:
     """Memory over a step on each device, at any multiple of the sampled batch, which is called the scale."""
 
-    def __init__(self, lives: Lives, phases: Array) -> None:
+    def __init__(self, lives: Lives, phases: Array, large_scale: float) -> None:
         self._lives = lives
+        self._large_scale = large_scale  # From which on the blocks of a LARGE_BATCH are there.
         self._phases = phases
         self._devices = int(lives.device.max()) + 1
         self._polynomials: dict[bool, Array] = {}
@@ -73,8 +85,8 @@ class Curve:
 
     def by_square(self, scale: float) -> float:
         """Returns how much of the peak is there because some blocks grow faster than the batch."""
-        fixed, linear, square = self._polynomial(scale >= 1)
-        return float(abs(self.peak(scale) - (fixed + scale * (linear + square)).max()))
+        in_proportion = self._factors(scale) / [1, 1, scale, 1, 1]
+        return float(abs(self.peak(scale) - np.tensordot(in_proportion, self._polynomial(scale >= 1), 1).max()))
 
     def reserved(self, scale: float, limit: int | None) -> int:
         """Returns the most that a caching allocator reserves on any device. See `reserved_bytes` for the limit."""
@@ -96,13 +108,16 @@ class Curve:
 
     def _sizes(self, scale: float) -> Array:
         lives = self._lives
-        sizes: Array = lives.nbytes * float(scale) ** (lives.power if scale >= 1 else lives.least_power)
+        sizes: Array = lives.nbytes * self._factors(scale)[lives.power if scale >= 1 else lives.least_power]
         return sizes
 
     def _in_use(self, scale: float, grows_most: bool) -> Array:
-        fixed, linear, square = self._polynomial(grows_most)
-        totals: Array = fixed + scale * (linear + scale * square)
-        return totals
+        return np.tensordot(self._factors(scale), self._polynomial(grows_most), 1)
+
+    def _factors(self, scale: float) -> Array:
+        """Returns by how much a block of each power has grown."""
+        is_large = scale >= self._large_scale
+        return np.array([1, scale, scale**2, is_large, is_large * scale], dtype=float)
 
     def _polynomial(self, grows_most: bool) -> Array:
         """Returns the bytes in use by power, device and moment."""
@@ -110,8 +125,12 @@ class Curve:
             lives, length = self._lives, len(self._phases) + 2
             row = (lives.power if grows_most else lives.least_power) * self._devices + lives.device
             edges = np.concatenate([lives.born, lives.died]) + 1 + np.tile(row * length, 2)
-            changes = np.bincount(edges, np.concatenate([lives.nbytes, -lives.nbytes]), 3 * self._devices * length)
-            self._polynomials[grows_most] = np.cumsum(changes.reshape(3, self._devices, length), axis=2)[..., 1:-1]
+            changes = np.bincount(
+                edges, np.concatenate([lives.nbytes, -lives.nbytes]), _POWERS * self._devices * length
+            )
+            self._polynomials[grows_most] = np.cumsum(changes.reshape(_POWERS, self._devices, length), axis=2)[
+                ..., 1:-1
+            ]
         return self._polynomials[grows_most]
 
 
@@ -122,7 +141,8 @@ def _named(names: Collection[str], sizes: Array) -> dict[str, int]:
 class Replay:
     """Makes the curve of a footprint, as it was or with some layers checkpointed."""
 
-    def __init__(self, footprint: Footprint, powers: Powers) -> None:
+    def __init__(self, footprint: Footprint, powers: Powers, batch_size: int) -> None:
+        self._large_scale = LARGE_BATCH / batch_size if batch_size < LARGE_BATCH else np.inf
         blocks = {name: np.asarray(column) for name, column in footprint.blocks.items()} | powers._asdict()
         order = np.argsort(blocks["born"], kind="stable")
         self.lives = Lives(
@@ -142,7 +162,7 @@ class Replay:
         lives, calls = self.lives, self.calls
         chosen = self._outermost(np.flatnonzero(np.isin(calls["layer"], list(layers)) & (self.saved_bytes > 0)))
         if not len(chosen):
-            return Curve(lives, self._phases)
+            return Curve(lives, self._phases, self._large_scale)
         start, end, backward = (calls[name][chosen] for name in ("start", "end", "backward_start"))
         block, at = self._made_in(chosen)
         born, died = lives.born[block], lives.died[block]
@@ -179,7 +199,7 @@ class Replay:
         none = np.zeros_like(chosen)
         generators = Lives(ones * self._generator_bytes, none, none, none, ones * TEMPORARIES, moved[start], ends)
         columns = zip(first, second, generators, strict=True)
-        return Curve(Lives(*(np.concatenate([a, b[again], c]) for a, b, c in columns)), phases)
+        return Curve(Lives(*(np.concatenate([a, b[again], c]) for a, b, c in columns)), phases, self._large_scale)
 
     @cached_property
     def saved_bytes(self) -> Array:
@@ -189,7 +209,7 @@ class Replay:
     def net_savings(self, scale: float) -> Array:
         """Returns by call what checkpointing would free, less the inputs that it would keep and nothing keeps now."""
         lives, end = self.lives, self.calls["end"]
-        sizes = lives.nbytes * float(scale) ** lives.power
+        sizes = lives.nbytes * float(scale) ** np.minimum(lives.power, 1)
         freed = self._sum_saved(lambda block, call: sizes[block] * ~self._is_read_after(block, call))
         is_new = lives.died[self._input] < self.calls["backward_start"][self._input_of]
         return freed - np.bincount(self._input_of, sizes[self._input] * is_new, len(end))

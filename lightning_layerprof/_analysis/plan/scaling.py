@@ -41,7 +41,7 @@ class Scaling:
         sizes = sorted(map(int, footprint.most_growth), key=lambda each: each != self.sampled_batch_size)
         self._dimension = next((each for each in sizes if each % (self.sampled_batch_size or -(2**62)) == 0), None)
         self._contradiction: str | None = None
-        self.replay = Replay(footprint, self._checked_powers(data))
+        self.replay = Replay(footprint, self._checked_powers(data), self._dimension or 1)
 
     def scale_of(self, batch_size: int | None) -> float:
         """Returns a batch size as a multiple of the sampled one. None is the sampled one.
@@ -86,12 +86,14 @@ class Scaling:
         """Samples at other batch sizes settle what was in doubt, or show that the growth is wrong."""
         footprint = self._footprint
         if self._dimension is None:
-            return Powers(*np.zeros((2, len(footprint.blocks["bytes"])), dtype=np.int64))
+            # Only the sampled size is planned then, and any column gives that.
+            any_power = np.asarray(next(iter(footprint.most_growth.values()), [0] * len(footprint.blocks["bytes"])))
+            return Powers(any_power, any_power)
         column = str(self._dimension)
         powers = Powers(np.asarray(footprint.least_growth[column]), np.asarray(footprint.most_growth[column]))
         if not (measured := list(dict.fromkeys(self._measured(data, self._dimension)))):
             return powers
-        curves = [Replay(footprint, Powers(power, power)).curve() for power in powers]
+        curves = [Replay(footprint, Powers(power, power), self._dimension).curve() for power in powers]
 
         def error(curve: Curve, sample: _Measured) -> float:
             return curve.peak_on_main_device(sample.batch_size / (self._dimension or 1)) / sample.peak_bytes - 1

@@ -62,7 +62,6 @@ class Storage:
             (variable, inner * stride * view.itemsize)
             for dim, stride in zip(dims, view.strides, strict=False)
             for variable, inner in dim
-            if stride
         ]
         return cls(axes, is_doubtful)
 

@@ -7,6 +7,7 @@ import math
 from .dimensions import Storage, Tensor
 
 _PADDING = 1.125  # Libraries lay a tensor out anew, in whole tiles.
+_TILES = (8, 16)
 
 
 def scratch_storage(nbytes: int, shape: tuple[int, ...] | None, tensors: list[Tensor], batch_size: int) -> Storage:
@@ -17,7 +18,7 @@ def scratch_storage(nbytes: int, shape: tuple[int, ...] | None, tensors: list[Te
         return Storage(is_doubtful=any(tensor.is_doubtful for tensor in tensors))
 
     def like(tensor: Tensor) -> Storage:
-        return Storage([(variable, 0) for variable in tensor.variables], tensor.is_doubtful)
+        return Storage.laid_out(tensor.view, tensor.dims, tensor.is_doubtful)
 
     if shape is not None and len(shape) > 1:
         if alike := [tensor for tensor in (*growing, *fixed) if tensor.view.sizes == shape]:
@@ -28,11 +29,25 @@ def scratch_storage(nbytes: int, shape: tuple[int, ...] | None, tensors: list[Te
     for padding in (1, _PADDING):
         for copies in (1, 2, 4):  # A library may widen a tensor's numbers.
             for tensor in (*growing, *fixed):
-                if copies * tensor.view.nbytes <= nbytes <= padding * copies * tensor.view.nbytes:
+                if any(copies * size <= nbytes <= padding * copies * size for size in _sizes_in_tiles(tensor)):
                     return like(tensor)
-    if nbytes % batch_size or any(_are_copies_of_filters(nbytes, tensor, growing, batch_size) for tensor in fixed):
+    if nbytes % (batch_size * growing[0].view.itemsize) or any(
+        _are_copies_of_filters(nbytes, tensor, growing, batch_size) for tensor in fixed
+    ):
         return Storage()
     return Storage(is_doubtful=True)
+
+
+def _sizes_in_tiles(tensor: Tensor) -> list[int]:
+    """Returns its bytes as they are, and with the channels of an image or of filters filled up to whole vectors."""
+    view, sizes = tensor.view, [tensor.view.nbytes]
+    if len(view.sizes) > 2 and view.nbytes:
+        first, second = view.sizes[:2]
+        for tile in _TILES:
+            one, other = (-(-size // tile) * tile for size in (first, second))
+            pairs = [(first, other)] if tensor.variables else [(one, second), (one, other)]
+            sizes += [view.nbytes // (first * second) * math.prod(pair) for pair in pairs]
+    return sizes
 
 
 def _has_batch(shape: tuple[int, ...], growing: list[Tensor], batch_size: int) -> bool:

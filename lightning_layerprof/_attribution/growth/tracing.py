@@ -207,7 +207,7 @@ class _Tracer:
             return
         dims = [tuple(factor for factor in dim if factor.variable.root.grows is not False) for dim in tensor.dims]
         if any(dim and not grows(dim) for dim in dims):
-            self._forward_dims.setdefault(sizes, None)
+            self._forward_dims[sizes] = None
             return
         self._growing_sizes.update(size for size, dim in zip(sizes, dims, strict=True) if dim)
         if self._forward_dims.setdefault(sizes, dims) != dims:

@@ -41,6 +41,6 @@ def profile_of(folder: str, shared_folders: Iterable[str]) -> tuple[ProfileData,
 
 
 def _fingerprint(folder: str) -> str | None:
-    """Two runs with the same settings write the same state, so the random generators' state is taken in too."""
-    files = sorted(Path(folder).glob("trainer_state.json")) + sorted(Path(folder).glob("rng_state*.pth"))[:1]
-    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:16] if files else None
+    """If two runs have written the same state, the later one has overwritten the checkpoint, and is found first."""
+    state = Path(folder, "trainer_state.json")
+    return hashlib.sha256(state.read_bytes()).hexdigest()[:16] if state.exists() else None

@@ -12,6 +12,9 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from torch import nn
 from transformers import Trainer, TrainerCallback
 
+from torch.utils.tensorboard import SummaryWriter
+from transformers.integrations import TensorBoardCallback
+
 from lightning_layerprof import HFLayerProfiler, LayerProfiler, load
 from tests import support as lightning_support
 from tests.support import FakeClock, attachments, own, rows, succeeds
@@ -102,9 +105,10 @@ def test_an_evaluation_before_the_first_step_and_the_best_model_at_the_end(capsy
     assert capsys.readouterr().out.count("Layer profile") == 1
 
 
-def test_it_logs_into_tensorboards_own_file(capsys):
-    trainer_with(every_step(summary=True), report_to="tensorboard", logging_steps=1).train()
-    (events,) = Path("out").rglob("events.out.tfevents*")
+def test_it_logs_into_tensorboards_own_file_outside_the_output_folder(capsys):
+    board = TensorBoardCallback(SummaryWriter("logs"))
+    trainer_with(every_step(summary=True), board, logging_steps=1).train()
+    (events,) = Path("logs").rglob("events.out.tfevents*")
     logged = EventAccumulator(str(events)).Reload()
     assert [event.step for event in logged.Scalars("layerprof_time/step_ms")] == [0, 1, 2]
     assert [event.step for event in logged.Scalars("train/loss")] == [1, 2, 3]
@@ -208,4 +212,7 @@ def test_in_lightnings_trainer_it_names_the_right_one():
 
 
 def test_only_this_name_imports_transformers():
-    succeeds("-c", "import sys; from lightning_layerprof import Recorder; assert 'transformers' not in sys.modules")
+    succeeds("-c", "import sys; from torch.utils.tensorboard import SummaryWriter
+from transformers.integrations import TensorBoardCallback
+
+from lightning_layerprof import Recorder; assert 'transformers' not in sys.modules")

@@ -96,4 +96,4 @@ def test_a_resumed_run_keeps_the_checkpoints_samples_and_warms_up_again(checkpoi
     if checkpoint is True:
         shutil.rmtree("out/checkpoint-9")
     assert_same_weights(train(second, resume=checkpoint), plain)
-    assert second.profile.steps == load("out/layerprof").steps == steps
+    assert second.profile.steps == load("out").steps == steps
