@@ -141,7 +141,7 @@ def test_a_checkpoint_of_an_earlier_format_resumes_whole(version):
     trainer_with(callback, max_epochs=2).fit(Net(), loader(4), ckpt_path="old.ckpt")
     assert load("logs").steps == [1, 3, 4, 6]
     earlier = load(FIXTURES / f"version{version}.json")
-    assert load("logs").table(step=3, rank=0).rows == earlier.table(step=3, rank=0).rows
+    assert load("logs")._data.select(0, 3).samples == earlier._data.select(0, 3).samples
 
 
 SCRIPT = """

@@ -21,7 +21,7 @@ from .replay import Breakdown
 from .scaling import Scaling
 from .search import Search
 
-_LARGEST_SCALE = 2**20
+_LARGEST_BATCH = 2**31 - 1
 _ALLOCATOR_ALLOWANCES = (1, 1.05, 1.15)  # The search goes by tensors, and tries again if the allocator needs more.
 
 
@@ -171,7 +171,7 @@ class Planner:
         def is_too_large(batch_size: int) -> bool:
             return self.budget.for_training(curve, self._scaling.scale_of(batch_size), bool(layers), memory) > memory
 
-        sizes = range(1, _LARGEST_SCALE * (self.sampled_batch_size or 1))
+        sizes = range(1, _LARGEST_BATCH + 1)
         if any(needed > memory for needed in self.other_stages.values()):
             return self.predict(1, layers, memory)
         if not is_too_large(sizes[-1]):

@@ -25,7 +25,8 @@ def destination_of(trainer: Any, options: Options, last_resort: str | None) -> D
     others = [logger for logger in loggers if logger not in boards]
     # `trainer.log_dir` is a collective, so each logger is asked itself.
     folder = options.dirpath or next(filter(None, map(_folder_of, (*boards, *others))), last_resort)
-    if folder is None and loggers:  # Or else a hard kill would lose the profile.
+    if folder is None and any(not is_a(logger, "WandbLogger") for logger in loggers):
+        # Or else a hard kill would lose the profile. A W&B run without a folder has been disabled.
         folder = join(trainer.default_root_dir, DEFAULT_FOLDER)
     mlflow = [logger for logger in others if is_a(logger, "MLFlowLogger")]
     artifacts = [

@@ -10,9 +10,8 @@ import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
-from transformers import Trainer, TrainerCallback
-
 from torch.utils.tensorboard import SummaryWriter
+from transformers import Trainer, TrainerCallback
 from transformers.integrations import TensorBoardCallback
 
 from lightning_layerprof import HFLayerProfiler, LayerProfiler, load
@@ -212,7 +211,4 @@ def test_in_lightnings_trainer_it_names_the_right_one():
 
 
 def test_only_this_name_imports_transformers():
-    succeeds("-c", "import sys; from torch.utils.tensorboard import SummaryWriter
-from transformers.integrations import TensorBoardCallback
-
-from lightning_layerprof import Recorder; assert 'transformers' not in sys.modules")
+    succeeds("-c", "import sys; from lightning_layerprof import Recorder; assert 'transformers' not in sys.modules")

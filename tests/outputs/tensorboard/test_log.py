@@ -71,7 +71,7 @@ def test_every_step_is_on_a_curve():
 
 @pytest.mark.parametrize("dirpath", [None, "elsewhere"])
 def test_other_loggers_get_the_scalars_and_events_go_beside_them(dirpath):
-    trainer_with(every_step(dirpath=dirpath), logger=CSVLogger("logs")).fit(Net(), loader(2))
+    trainer_with(every_step(dirpath=dirpath, log_to_csv=True), logger=CSVLogger("logs")).fit(Net(), loader(2))
     folder = Path("logs/lightning_logs/version_0")
     logged = list(csv.DictReader((folder / "metrics.csv").read_text().splitlines()))
     assert [row["step"] for row in logged if row["layerprof_time/step_ms"]] == ["0", "1"]

@@ -34,7 +34,7 @@ def only_run(client):
 @pytest.mark.parametrize("trainer", ["Lightning", "Hugging Face"])
 def test_a_run_gets_the_figures_the_table_and_the_report(trainer, mlflow):
     result = with_lightning(logger()) if trainer == "Lightning" else with_hugging_face("mlflow")
-    assert sorted(os.listdir()) == (["store"] if trainer == "Lightning" else ["out", "store"])
+    assert sorted(os.listdir()) == (["layerprof_logs", "store"] if trainer == "Lightning" else ["out", "store"])
     client = mlflow.MlflowClient()
     run = only_run(client)
     assert client.get_run(run).info.status == "FINISHED"
@@ -44,6 +44,19 @@ def test_a_run_gets_the_figures_the_table_and_the_report(trainer, mlflow):
     assert forward_macs(json.loads((files / "layers.json").read_text())) == {"first": 512, "last": 128}
     assert (files / "report.html").read_text(encoding="utf-8").lower().startswith("<!doctype html>")
     assert load(files) == result
+
+
+def test_the_profile_is_there_during_the_run_and_a_second_one_goes_beside_it(mlflow):
+    class Looking(Net):
+        def on_train_batch_start(self, batch, index):
+            if index == 2:
+                seen.append(load(client.download_artifacts(run, folder, ".")).steps)
+
+    seen, shared = [], logger()
+    client, run = shared.experiment, shared.run_id
+    for folder in ("layerprof", "layerprof_2"):  # noqa: B007
+        trainer_with(every_step(), logger=shared).fit(Looking(), loader(3))
+    assert seen == [[0], [0]]
 
 
 def test_a_test_after_fit_adds_its_table_beside_the_users_own(mlflow):

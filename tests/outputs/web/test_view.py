@@ -278,17 +278,17 @@ def test_the_roofline_leads_to_a_layer(page):
 
 
 def test_the_planner_follows_the_batch_size_and_the_budget(page):
-    # 32 KiB of weights, and 8 KiB an example.
+    # 32 KiB of weights, and 8 KiB and 32 bytes an example.
     model, batch = nn.Sequential(nn.Linear(8, 1024, bias=False), nn.Tanh()), torch.ones(16, 8)
     show(page, record(model, lambda: model(batch).sum()))
     planner = page.locator(".planner")
-    expect(planner).to_contain_text("160 KiBpeak")
+    expect(planner).to_contain_text("161 KiBpeak")
     planner.get_by_label("in", exact=True).select_option("MiB")
     planner.get_by_label("Budget").fill("0.17")
     expect(planner).to_contain_text("A batch of 16 fits")
     planner.get_by_label("Batch size").press("ArrowRight")
     expect(planner).to_contain_text("A batch of 20 does not fit")
-    expect(planner).to_contain_text("192 KiBpeak")
+    expect(planner).to_contain_text("193 KiBpeak")
 
 
 def test_without_a_plan_the_planner_says_why(page):
