@@ -30,13 +30,14 @@ from .batches import Batches
 from .calibration import Calibration
 from .cuts import Cuts
 from .inventory import Inventory, device_text
-from .kineto import EventReader, TooManyEventsError
 from .layer_calls import LayerCalls
 from .lines import frames_now
 from .marks import Marks
 from .model_state import ModelState
 from .piece import EmptiedError, Piece, Snapshot
 from .probes import PROBES, Context, other_profilers, user_ranges
+from .reading.operators import Source
+from .reading.ranges import EventReader, TooManyEventsError
 from .reasons import Abandoned
 from .tensor_stats import TensorStats
 
@@ -63,7 +64,7 @@ class Settings:
     avoided_time_sources: Collection[TimeSource] = ()
     why_unmapped: str = ""  # Why compiled code may lack a map to its layers.
     has_shapes_in_transforms: bool = False
-    is_expected_small: bool = False  # The last such step fitted into one piece.
+    familiar_ns: int = 0  # The CPU time of the last such step, if that fitted into one piece.
 
 
 class Capture:
@@ -105,7 +106,7 @@ class Capture:
             self.attachments.run_or_disable(OWN_OPERATORS, lambda: setattr(self, "stats", TensorStats()))
         self.model_state = ModelState(self._inventory, self.device, optimizers, self._callback(self._on_release, False))
         self.batches = Batches(self.marks, self.model_state)
-        self._cuts = Cuts(self, self._private, settings.max_events, settings.is_expected_small)
+        self._cuts = Cuts(self, self._private, settings.max_events, settings.familiar_ns)
         self._calls = LayerCalls(self._inventory.layer_of, self._private, self.marks, self.stats, self._on_layer)
         self._calibration: Calibration | None = None
         self.piece: Piece | None = None  # It may outlast the recording, where torch's profiler cannot be stopped.
@@ -293,11 +294,12 @@ class Capture:
         self.wall_ns += piece.wall_ns
         self.cpu_ns += piece.cpu_ns
         room = self._cuts.room + (self._calibration.most_events if self._calibration else 0)
-        reader = EventReader(results, self._private, self.marks, self.device, self.time_source, room, piece.has_shapes)
+        source = Source(results, self._private, self.marks.meanings, self.device, self.time_source, piece.has_shapes)
+        reader = EventReader(source, room)
         try:
-            snapshot = piece.read(reader, self._new_recording(piece), open_ranges, self._private)
+            snapshot = piece.read(reader, self._new_recording(piece), open_ranges)
         except (TooManyEventsError, EmptiedError) as error:
-            self.events += reader.events
+            self.events += reader.operators.events
             self.abandon(Abandoned.OTHER_PROFILER if type(error) is EmptiedError else Abandoned.TOO_MANY_EVENTS)
             return None
         finally:
@@ -305,7 +307,7 @@ class Capture:
         self.events += snapshot.events
         self._cuts.piece_ended(snapshot.events)
         if self._calibration is not None:
-            snapshot.recording.event_cost_ns = self._calibration.event_cost_ns(reader.marked)
+            snapshot.recording.event_cost_ns = self._calibration.event_cost_ns(reader.operators.marked)
         return snapshot
 
     def _new_recording(self, piece: Piece) -> Recording:

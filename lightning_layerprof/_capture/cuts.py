@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import sys
 import threading
+import time
 from types import FrameType
 from typing import Any, Protocol
 
@@ -44,13 +45,16 @@ class Cuts:
         capture: The recording.
         private: torch's private names for recording.
         max_events: The most events that one forward and backward pass may have.
-        is_expected_small: The last such step fitted into one piece. The estimate of a size is high where tensors
-            share the heap, and needless cuts cost time.
+        familiar_ns: The CPU time of the last such step, if that fitted into one piece. Estimating a size costs time,
+            and so do the needless cuts that follow where tensors share the heap. While a step looks like that one, it
+            is done only for the stretches without a layer.
     """
 
-    def __init__(self, capture: Cuttable, private: Any, max_events: int, is_expected_small: bool) -> None:
+    def __init__(self, capture: Cuttable, private: Any, max_events: int, familiar_ns: int) -> None:
         self._capture, self._private, self._max_events = capture, private, max_events
-        self._limit = piece_size.MOST_EVENTS if is_expected_small else piece_size.USUAL_EVENTS
+        self._familiar_until = time.process_time_ns() + 2 * familiar_ns
+        self._limit = piece_size.MOST_EVENTS if familiar_ns else piece_size.USUAL_EVENTS
+        self._calls_at_last_look = 0
         self._is_on_main_thread = threading.current_thread() is threading.main_thread()
         self._read_in_pass = 0  # Events, since the last cut between two passes.
         self._calls = 0  # Of layers, in this piece.
@@ -128,6 +132,10 @@ class Cuts:
     def on_look(self, piece: Piece, function: str | None) -> None:
         """Called every few milliseconds from the watching thread, with the function that the step is running."""
         is_in_engine = function in (None, "_engine_run_backward")
+        calls, self._calls_at_last_look = self._calls_at_last_look, self._calls
+        if (is_in_engine or calls != self._calls) and time.process_time_ns() < self._familiar_until:
+            piece.size.skip()
+            return
         piece.size.look(not is_in_engine and not self._capture.attachments.is_in_compiled_code)
         has_no_layers = piece.size.bare_events > min(self._limit, piece_size.USUAL_EVENTS) // 4
         if has_no_layers and piece.size.events > self._limit and self._is_on_main_thread:

@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from time import perf_counter_ns, process_time_ns
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -16,11 +16,11 @@ from .._torch.names import MissingNameError, look_up
 from .._torch.profiler import TorchProfiler
 from .._torch.tensors import OWN_OPERATORS, unobserved
 from .devices import Device
-from .flow import FlowReader
-from .kineto import EventReader
 from .lines import LineWatch
 from .marks import Marks
 from .piece_size import SizeWatch
+from .reading.flow import FlowReader
+from .reading.ranges import EventReader
 
 
 class Snapshot(NamedTuple):
@@ -94,10 +94,10 @@ class Piece:
         self.wall_ns = perf_counter_ns() - self._began
         self.cpu_ns += process_time_ns()
 
-    def read(self, reader: EventReader, recording: Recording, open_ranges: int, private: Any) -> Snapshot:
+    def read(self, reader: EventReader, recording: Recording, open_ranges: int) -> Snapshot:
         """Fills a recording with the events of the stopped profiler. `open_ranges` is how many we closed at the cut."""
         recording.has_all_operators = reader.read(recording.has_all_operators)
-        window = reader.marked.get(self.window_key)
+        window = reader.operators.marked.get(self.window_key)
         if window is None:
             raise EmptiedError
         reader.spans.remove(window)
@@ -109,15 +109,15 @@ class Piece:
         if self.is_timed_on_device and not work.kernels and not any(work.elapsed.values()):
             recording.time_source = TimeSource.SILENT  # Not even our warm-up's kernel has come.
         # Our warm-up allocates, so an allocator that shows nothing is one that does not report.
-        recording.has_memory &= recording.device in reader.allocating_devices
+        recording.has_memory &= recording.device in reader.operators.allocating_devices
         if self.resume_key:
-            recording.resumed_at = reader.marked[self.resume_key].start
+            recording.resumed_at = reader.operators.marked[self.resume_key].start
         is_sound = True
         if self.cut_key:
-            recording.cut_at = reader.marked[self.cut_key].start
+            recording.cut_at = reader.operators.marked[self.cut_key].start
             is_sound = _depth_at(recording.cut_at, window, reader.spans) <= open_ranges
-        read_flow = FlowReader(reader.results, reader.flat, private.TensorMetadata).read
-        return Snapshot(recording, reader.events, read_flow, is_sound)
+        read_flow = FlowReader(reader.source.results, reader.flat, reader.source.private.TensorMetadata).read
+        return Snapshot(recording, reader.operators.events, read_flow, is_sound)
 
 
 def _depth_at(time: int, window: AnySpan, spans: list[AnySpan]) -> int:

@@ -27,8 +27,12 @@ class SizeWatch:
     def __init__(self) -> None:
         self.events = 0
         self.bare_events = 0  # Of those, what came steadily since the last layer call, as from a loop of operators.
-        self._looked_at = process_time_ns() - _LOOK_EVERY_NS
+        self._looked_at = process_time_ns() - _LOOK_EVERY_NS // 2
         self._sizes: tuple[int, int] | None = None
+
+    def skip(self) -> None:
+        """Leaves the time since the last look out of the estimate."""
+        self._looked_at, self._sizes = process_time_ns(), None
 
     def look(self, is_in_python: bool) -> None:
         """Brings the estimate up to date. `is_in_python` is False inside autograd's engine and in compiled code."""

@@ -62,7 +62,7 @@ class Sampler:
         self._failures = 0
         self._avoided = {TimeSource.KERNELS} if options.cuda_events else set()
         self._seen_optimizers: list[weakref.ref[Optimizer]] = []
-        self._small_stages: set[str] = set()  # Their last sample fitted into one piece.
+        self._familiar_ns: dict[str, int] = {}  # By stage: the last sample's CPU time, if it fitted into one piece.
         self._missed_peak = False  # The highest peak so far is in a sample that has no footprint.
         self.device = Inventory(training.model, ()).device(training.device)
         self.traced_kernels = False
@@ -75,7 +75,6 @@ class Sampler:
     def open(self, step: Step, reason: Reason) -> StepSample:
         """Returns a sample whose capture is ready to start."""
         options, footprint = self._options, self._collection.footprint
-        is_small = step.stage in self._small_stages and reason is not Reason.LARGER
         settings = Settings(
             ignore=options.ignore,
             tensor_stats=options.tensor_stats,
@@ -83,7 +82,7 @@ class Sampler:
             avoided_time_sources=self._avoided,
             why_unmapped=self._compile_watch.why_unmapped,
             has_shapes_in_transforms=self._training.has_shapes_in_transforms,
-            is_expected_small=is_small,
+            familiar_ns=0 if reason is Reason.LARGER else self._familiar_ns.get(step.stage, 0),
         )
         expects_peak = footprint is None or not footprint.devices or reason is Reason.LARGER or self._missed_peak
         peak = 0 if footprint is None or expects_peak else footprint.facts.peak_bytes or 0
@@ -102,8 +101,7 @@ class Sampler:
             return None
         self._failures, self.traced_kernels = 0, capture.time_source is TimeSource.KERNELS
         self._seen_optimizers = [weakref.ref(optimizer) for optimizer in capture.model_state.optimizers]
-        is_small = capture.events <= piece_size.USUAL_EVENTS
-        (self._small_stages.add if is_small else self._small_stages.discard)(step.stage)
+        self._familiar_ns[step.stage] = capture.cpu_ns if capture.events <= piece_size.USUAL_EVENTS else 0
         if capture.time_source in _SILENT_TRACER and "ns" not in sample.work:
             self._avoided.add(capture.time_source)
             self._errors.warn_once("tracer", _SILENT_TRACER[capture.time_source])

@@ -3,8 +3,8 @@
 import torch
 
 from lightning_layerprof._capture.devices import Device
-from lightning_layerprof._capture.kineto import EventReader
-from lightning_layerprof._capture.marks import Marks
+from lightning_layerprof._capture.reading.operators import Source
+from lightning_layerprof._capture.reading.ranges import EventReader
 from lightning_layerprof._events import TimeSource
 from lightning_layerprof._torch.names import CORE, look_up
 from lightning_layerprof._torch.profiler import TorchProfiler
@@ -15,7 +15,7 @@ def test_the_casts_of_numbers_are_read_as_torch_lists_them():
     recording = TorchProfiler(None, False, True, print)
     kept = [x.mul_(0.9), x / 2.0, x.double() + 1, integers * 0.5, x.half().add_(x), x + torch.ones(1).double()]
     raw = recording.stop()
-    reader = EventReader(raw, look_up(CORE), Marks(None), Device(torch.device("cpu")), TimeSource.HOST, 10**6, True)
+    reader = EventReader(Source(raw, look_up(CORE), {}, Device(torch.device("cpu")), TimeSource.HOST, True), 10**6)
     reader.read(all_operators=False)
 
     def sizes(spans):
@@ -23,4 +23,4 @@ def test_the_casts_of_numbers_are_read_as_torch_lists_them():
 
     listed = sorted(raw.events(), key=lambda event: event.start_ns())
     assert sizes(reader.spans) == [event.nbytes() for event in listed if event.name() == "[memory]"]
-    assert 10**6 - reader.room == len(listed) > len(kept)
+    assert reader.operators.events == len(listed) > len(kept)

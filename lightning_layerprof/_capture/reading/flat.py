@@ -7,21 +7,23 @@ from typing import Any
 
 import torch
 
-from .._events import RUNTIME_CALL, Kernel, TimeSource
-from .devices import Device
-from .marks import PREFIX
+from ..._events import RUNTIME_CALL, Kernel, TimeSource
+from ..devices import Device
+from ..marks import PREFIX
 
 # These name an accelerator as their device too.
 _NO_WORK = ("[memory]", "[OutOfMemory]", "Stream Sync", "Event Sync", "Context Sync", "Stream Wait Event", PREFIX)
 
 
 class FlatEvents:
-    def __init__(self, results: Any, device: Device, clock: TimeSource) -> None:
+    """Looks things up in the flat list. It is fetched only when it is needed, as that costs much."""
+
+    def __init__(self, results: Any, device: Device, time_source: TimeSource) -> None:
         self._results = results
         self._device = device
         self.kernels: list[Kernel] = []
         self.foreign_calls: set[int] = set()  # The correlation ids of runtime calls from unrecorded threads.
-        if clock is TimeSource.KERNELS:
+        if time_source is TimeSource.KERNELS:
             self._by_number = self._read_with_kernels()
 
     @cached_property
@@ -64,13 +66,14 @@ class FlatEvents:
         return {kernel.device_index() for kernel in ours or kernels}
 
     def lists_of(self, number: int) -> list[Any]:
-        """An operator's arguments, with its lists of integers."""
+        """Returns an operator's arguments, with its lists of integers."""
         return self._by_number[number].concrete_inputs() if number in self._by_number else []
 
     def forward_thread_of(self, number: int) -> int | None:
+        """Returns the thread on which a backward node was made."""
         return (self._by_number[number].fwd_thread_id() or None) if number in self._by_number else None
 
     def elapsed_ns(self, number: int) -> int:
-        """Between the two events that torch put on the device around a range."""
+        """Returns the time between the two events that torch put on the device around a range."""
         recorded = self._by_number.get(number)
         return 0 if recorded is None else max(0, 1000 * int(getattr(recorded, self._device.elapsed_method)()))

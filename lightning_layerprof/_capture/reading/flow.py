@@ -8,8 +8,8 @@ from __future__ import annotations
 import re
 from typing import Any
 
-from .._events import NODE, OP, Made, Operation, View, classify
-from .kernels import FlatEvents
+from ..._events import NODE, OP, Made, Operation, View, classify
+from .flat import FlatEvents
 
 _ALLOCATORS = {"aten::empty": 0, "aten::empty_strided": 0, "aten::resize_": 1}  # With the position of the size.
 _BY_SIZE = ("aten::new_", "aten::resize_")  # What they allocate does not follow from the tensor that they get.
