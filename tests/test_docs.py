@@ -14,7 +14,7 @@ from lightning_layerprof import Profile, load
 from tests.integrations.huggingface.support import Regressor, points
 from tests.support import ROOT, Net, every_step, loader, trainer_with
 
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 SNIPPET = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 PUBLIC = [getattr(lightning_layerprof, name) for name in lightning_layerprof.__all__ if not name.startswith("_")]
 
