@@ -121,8 +121,8 @@ def fit(model, data=None, callbacks=(), validation=None, **options):
     return callback.profile
 
 
-def attachments():
-    """All that we ever attach to torch."""
+def attachments(in_a_run=False):
+    """All that we ever attach to torch. A run's one callback that times the garbage collector is left out."""
     from torch.optim import optimizer
     from torch.utils.checkpoint import _CheckpointFrame
 
@@ -134,7 +134,7 @@ def attachments():
         *(vars(kind).copy() for kind in (profiler.profile, profiler.record_function)),
         len(optimizer._global_optimizer_post_hooks),
         len(nn.modules.module._global_forward_hooks),
-        list(gc.callbacks),
+        len(gc.callbacks) - in_a_run,
         gc.isenabled(),
         torch.autograd._profiler_enabled(),
     )

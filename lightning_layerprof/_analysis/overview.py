@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Iterable
+from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
 
 from .._data import units
-from .._data.records import MEMORY_KINDS, PHASES
+from .._data.records import MEMORY_KINDS, PHASES, Sample
 from .analysis import Analysis
 from .tables.cube import Cube, known, ratio, reduce, stacked
 from .tables.work import phase_ms
@@ -65,6 +67,7 @@ def notes(analysis: Analysis) -> list[str]:
         found.append(f"Step{'s' * (count > 1)} {listed} left out: {reason}.")
     if not analysis.samples:
         return found
+    found += _about_phases(analysis)
     coverage = known(reduce(analysis.step.values["kernel_coverage"], "min")[0])  # Of any rank.
     if coverage is not None and coverage < 1:
         found.append(
@@ -74,6 +77,22 @@ def notes(analysis: Analysis) -> list[str]:
     if missing > 0 and len(analysis.data.ranks) > 1:
         found.append(f"{missing} of {run.world_size} ranks sent no sample.")
     return list(dict.fromkeys([*found, *_without_formula(analysis)]))
+
+
+def _about_phases(analysis: Analysis) -> list[str]:
+    """A phase is a stretch of samples with the same number of trained parameters."""
+
+    def trained(sample: Sample) -> int:
+        return sum(math.prod(each.shape or ()) for each in sample.model.parameters or () if each.trainable)
+
+    samples = [sample for sample in analysis.samples if sample.rank == analysis.samples[0].rank]
+    counts = {id(sample.model): trained(sample) for sample in {id(each.model): each for each in samples}.values()}
+    phases = [(count, next(its).step) for count, its in groupby(samples, lambda sample: counts[id(sample.model)])]
+    if len(phases) < 2:
+        return []
+    listed = ", ".join(f"{units.amount(count)} at step {step}" for count, step in phases[:_LISTED])
+    more = ", and so on" * (len(phases) > _LISTED)
+    return [f"The run had {len(phases)} phases, and the means are across them. Trained parameters: {listed}{more}."]
 
 
 def _without_formula(analysis: Analysis) -> list[str]:

@@ -127,9 +127,10 @@ class StepFlag(IntEnum):
     SLOW = 2
     EXPECTED_SLOW = 4  # It warmed up, compiled or began an epoch.
     KEPT_EXTRA = 8  # Thinning would have dropped it, so it is no part of an unbiased statistic.
+    EPOCHS_FIRST = 16
 
 
-SAMPLED, SLOW, EXPECTED_SLOW, KEPT_EXTRA = StepFlag
+SAMPLED, SLOW, EXPECTED_SLOW, KEPT_EXTRA, EPOCHS_FIRST = StepFlag
 
 
 class PlaceKind(IntEnum):

@@ -13,7 +13,7 @@ from .options import AUTO, Options
 _AUTO_EVERY = 100
 _AUTO_BUDGET = 0.009  # A little under 1%, as the timer on the other steps costs something too.
 _LARGER = 1.05  # Times the largest batch that was sampled.
-_LARGER_PER_SCHEDULED = 4
+_EXTRA_PER_SCHEDULED = 4
 _RETRY_AFTER = (1, 2, 3, 5, 8, 13)  # Steps. Uneven, so as not to stay out of step with gradient accumulation.
 
 
@@ -22,6 +22,7 @@ class Reason(enum.Enum):
 
     DUE = enum.auto()
     RETRY = enum.auto()  # No sample so far has had an update of the weights, which a plan needs.
+    PHASE = enum.auto()  # Other parameters are being trained, or by another optimizer.
     SLOW = enum.auto()  # The steps just before it were slow.
     LARGER = enum.auto()  # Its batch is larger than any that was sampled.
 
@@ -49,6 +50,7 @@ class SamplingPolicy:
         self._may_take_slow = False
         self._cost_ns = 0  # Of the last sample.
         self._retry_at: int | None = None
+        self._phase_at: int | None = None  # From which step on a new phase waits for its sample.
         self._largest: dict[str, tuple[int, int]] = {}  # By stage: the length and the elements of sampled batches.
 
     @property
@@ -95,8 +97,17 @@ class SamplingPolicy:
         """Returns the reason to sample a training step that is not due, if there is one and `allows` agrees."""
         if step == self._retry_at:
             return Reason.RETRY
+        if self._phase_at is not None and step >= self._phase_at:
+            return Reason.PHASE
         # Each scheduled sample pays for one of a slow step.
         return Reason.SLOW if is_stalled and self._may_take_slow and self._options.sample_slow_steps else None
+
+    def phase_began(self, step: int) -> None:
+        """Takes in a change in what is trained. That step makes the optimizer's state, so the next is sampled."""
+        taken = self._taken[TRAIN, Reason.PHASE]
+        # A GAN may freeze and unfreeze its halves all the time.
+        if self._every is not None and taken < _EXTRA_PER_SCHEDULED * self._taken[TRAIN, Reason.DUE]:
+            self._phase_at = self._phase_at or step + 1
 
     def is_larger(self, stage: str, batch: Shapes) -> bool:
         """Returns whether a batch is clearly longer than any that was sampled, or has clearly more elements."""
@@ -105,20 +116,23 @@ class SamplingPolicy:
         length, elements = self._largest[stage]
         is_larger = batch_length(batch) > _LARGER * length or _elements(batch) > _LARGER * elements
         # In a sorted dataset every batch is larger.
-        return is_larger and self._taken[stage, Reason.LARGER] < _LARGER_PER_SCHEDULED * self._taken[stage, Reason.DUE]
+        return is_larger and self._taken[stage, Reason.LARGER] < _EXTRA_PER_SCHEDULED * self._taken[stage, Reason.DUE]
 
     def allows(self, stage: str, reason: Reason, stage_ns: Mapping[str, int]) -> bool:
         """Returns whether the budget allows a sample off the schedule.
 
-        The automatic budget is for the long run, so it always allows the retries, and the first for each other reason.
+        The automatic budget is for the long run, so it always allows a retry or a new phase, and the first for each
+        other reason.
         """
-        is_free = self._options.max_overhead is None and (reason is Reason.RETRY or not self._taken[stage, reason])
+        is_free = self._options.max_overhead is None and (not reason.is_extra or not self._taken[stage, reason])
         return is_free or self.is_affordable(stage_ns)
 
     def sample_began(self, stage: str, reason: Reason) -> None:
         """Takes in that a step is being recorded."""
         if stage == TRAIN and reason in (Reason.DUE, Reason.SLOW):
             self._may_take_slow = reason is Reason.DUE
+        if stage == TRAIN and not reason.is_extra:
+            self._phase_at = None
         self._taken[stage, reason] += 1
         self._training_seen[stage] = self._taken[TRAIN, Reason.DUE]
 
@@ -133,9 +147,22 @@ class SamplingPolicy:
             self._retry_at = step + _RETRY_AFTER[retries]
 
     def _is_on_schedule(self, step: int, first: int) -> bool:
-        return step in self._at_steps or (
-            self._every is not None and step >= first and (step - first) % self._every == 0
-        )
+        if step in self._at_steps:
+            return True
+        if self._every is None or step < first:
+            return False
+        window, position = divmod(step - first, self._every)
+        return position == _position_in(window, self._every)
+
+
+def _position_in(window: int, every: int) -> int:
+    """Returns where a window of `every` steps has its sample.
+
+    A fixed position would always meet work that recurs every few steps, or always miss it. This one puts each sample
+    one step further on in any cycle of 2 to 6, 10 or 12 steps, as far as the window is long enough for that.
+    """
+    cycle = 60 if every >= 60 else 12 if every >= 12 else every
+    return window * (1 - every) % cycle
 
 
 def _elements(batch: Shapes) -> int:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -13,13 +14,15 @@ from .._capture.capture import Capture
 from .._capture.compile_watch import CompileWatch
 from .._capture.heap import without_garbage_collection
 from .._capture.reasons import Abandoned
-from .._data.records import EXPECTED_SLOW, PROFILER, SAMPLED, SLOW, TRAIN, Sample
+from .._data.records import EPOCHS_FIRST, EXPECTED_SLOW, PROFILER, SAMPLED, SLOW, TRAIN, Sample
 from .._storage.collection import Collection
 from .._torch import signals
+from .._torch.guard import CallbackGuard
 from .._torch.nested import shapes_of, tensors_in
 from .errors import ErrorReporter
 from .options import Options
 from .out_of_memory import is_out_of_memory
+from .phases import PhaseWatch
 from .policy import Reason, SamplingPolicy
 from .publisher import Publisher
 from .sampler import Sampler
@@ -74,9 +77,12 @@ class Run:
         self._policy, self._publisher, self._compile_watch, self._errors = policy, publisher, compile_watch, errors
         self._sampler = Sampler(training, options, collection, errors, compile_watch, now)
         self.timer = StepTimer(collection.log, now, self._read_memory)
+        self._phases = PhaseWatch(training)
         self._sample: StepSample | None = None  # Of the timer's current step.
         self._interrupted: list[StepSample | None] = []  # One for each of the timer's running stages.
         self._thread = threading.get_ident()
+        self._on_collection = CallbackGuard(self.recover)(self.timer.on_collection, may_raise=False)
+        gc.callbacks.append(self._on_collection)
         self._spent_before_ns = 0  # On the profiler's account, as the current sample began.
 
     @property
@@ -104,7 +110,10 @@ class Run:
         if policy.first_step is None:
             policy.first_step = number
             self._publisher.rewind(number)
-        step = self._new_step(TRAIN, number, policy.is_warming_up(number) or is_epochs_first)
+        flags = EXPECTED_SLOW * (policy.is_warming_up(number) or is_epochs_first) | EPOCHS_FIRST * is_epochs_first
+        step = self._new_step(TRAIN, number, flags)
+        if self._phases.has_changed(number, is_epochs_first):
+            policy.phase_began(number)
         if self._publisher.decides_for_other_ranks and policy.is_due(number + _VERDICT_AHEAD):
             self._publisher.announce(number + _VERDICT_AHEAD, self._is_affordable())
         reason = None
@@ -141,7 +150,7 @@ class Run:
     def begin_batch(self, batch: int, loader: int = 0, may_sample: bool = True) -> None:
         """A batch of the innermost stage begins. It is a step of that stage."""
         stage, lengths, *_ = self.timer.stages[-1]
-        step = self._new_step(stage, self.timer.log.stage_steps[stage], batch == 0)
+        step = self._new_step(stage, self.timer.log.stage_steps[stage], EXPECTED_SLOW * (batch == 0))
         is_due = may_sample and self._policy.is_due_in(stage, loader, batch, lengths)
         is_taken = is_due and (not self._policy.is_optional(stage, batch) or self._is_affordable())
         self._run(step, Reason.DUE if is_taken else None)
@@ -213,7 +222,8 @@ class Run:
             self.timer.charge_between_steps()
         finally:
             self.has_ended = True
-            del self._sampler, self._training
+            del self._sampler, self._training, self._phases
+            gc.callbacks.remove(self._on_collection)
 
     def on_compile(self) -> None:
         """Dynamo is about to trace a frame. Everything comes off first, so that it traces what it would without us."""
@@ -244,10 +254,10 @@ class Run:
     def _allows(self, step: Step, reason: Reason) -> bool:
         return self._policy.allows(step.stage, reason, self.timer.accounts())
 
-    def _new_step(self, stage: str, number: int, is_expected_slow: bool) -> Step:
+    def _new_step(self, stage: str, number: int, flags: int) -> Step:
         self._drop_step()
         self._compile_watch.keep_watching()
-        return self.timer.new_step(stage, number, is_expected_slow)
+        return self.timer.new_step(stage, number, flags)
 
     def _run(self, step: Step, reason: Reason | None = None) -> None:
         """Starts the step's time, and its recording if it has a sample or there is a reason for one."""
@@ -289,7 +299,7 @@ class Run:
             step.flags |= EXPECTED_SLOW
         timer.move(ours, step.stage, PROFILER)
         step.ns, step.flags = step.ns - ours, step.flags | SAMPLED * (sample is not None)
-        usual_ns = timer.unsampled.typical_ns if step.stage == TRAIN else None
+        usual_ns = timer.unsampled.typical_ns(step.longest_batch) if step.stage == TRAIN else None
         timer.end_step(step, was_recorded=True)
         if sample is not None:
             self._keep(

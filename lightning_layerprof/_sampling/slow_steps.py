@@ -5,6 +5,8 @@ from __future__ import annotations
 import statistics
 from collections import deque
 
+from .._data.records import Shapes
+
 _MS = 10**6
 _RECENT, _LEAST_RECENT, _RENEWED_EVERY = 64, 5, 8
 _LEAST_LOST_NS = 20 * _MS
@@ -57,19 +59,19 @@ class UnsampledSteps:
     """The lengths of the latest ordinary steps, which a sample's times are checked against."""
 
     def __init__(self) -> None:
-        self._latest: deque[int] = deque(maxlen=_NEIGHBOURS)
+        self._latest: deque[tuple[int, Shapes]] = deque(maxlen=_RECENT)  # Each with its batch.
         self._before_ns: float | None = None
         self._after: list[int] | None = None
         self.slowdown: float | None = None  # The factor since the first sample, if it is too large.
 
-    @property
-    def typical_ns(self) -> int | None:
-        """Their median, or None before the first."""
-        return round(statistics.median(self._latest)) if self._latest else None
+    def typical_ns(self, batch: Shapes) -> int | None:
+        """Returns the median of the latest that had a batch of those shapes, or None if none had."""
+        alike = [ns for ns, its_batch in self._latest if its_batch == batch][-_NEIGHBOURS:]
+        return round(statistics.median(alike)) if alike else None
 
-    def record(self, duration_ns: int) -> None:
+    def record(self, duration_ns: int, batch: Shapes = ()) -> None:
         """Takes in a step that was neither sampled nor slow."""
-        self._latest.append(duration_ns)
+        self._latest.append((duration_ns, batch))
         if self._after is not None and self._before_ns:
             self._after.append(duration_ns)
             if len(self._after) == _STEPS_TO_JUDGE:
@@ -80,5 +82,5 @@ class UnsampledSteps:
         """The host runs ahead of a GPU at first, so what is still queued at the first sample belongs to these steps."""
         if self._latest and self._before_ns is None:
             share = queued_ns // len(self._latest)
-            self._latest = deque((ns + share for ns in self._latest), _NEIGHBOURS)
-            self._before_ns, self._after = max(self._latest), []  # They are few, so take the slowest.
+            self._latest = deque(((ns + share, batch) for ns, batch in self._latest), _RECENT)
+            self._before_ns, self._after = max(self._latest)[0], []  # They are few, so take the slowest.

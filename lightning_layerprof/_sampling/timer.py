@@ -7,9 +7,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from .._data.records import EXPECTED_SLOW, REST, SLOW, TRAIN, Shapes, batch_length
+from .._data.records import EPOCHS_FIRST, EXPECTED_SLOW, REST, SLOW, TRAIN, Shapes, batch_length
 from .._storage.step_log import StepLog
 from .slow_steps import SlowStepDetector, UnsampledSteps
+
+_FIRST_OF_EPOCH = EPOCHS_FIRST | EXPECTED_SLOW
 
 
 @dataclass(slots=True)
@@ -22,6 +24,7 @@ class Step:
     ns: int = 0  # Without interruptions, the profiler's own work, and the stretch that is running now.
     data_ns: int | None = None
     ahead_ns: int = 0  # The part of both that was waited before the step began, and so is in no recording.
+    gc_ns: int = 0  # In Python's garbage collector.
     is_running: bool = False
     batch: Shapes = ()  # The latest micro-batch.
     longest_batch: Shapes = ()
@@ -64,6 +67,7 @@ class StepTimer:
         self._account, self._since = REST, now()
         self._wait: _Wait | None = None
         self._has_timed_training = False
+        self._collecting_since = 0
 
     def accounts(self) -> Mapping[str, int]:
         """Returns the nanoseconds of each account so far."""
@@ -87,9 +91,9 @@ class StepTimer:
         self.log.stage_ns[source] -= ns
         self.log.stage_ns[target] += ns
 
-    def new_step(self, stage: str, number: int, is_expected_slow: bool) -> Step:
+    def new_step(self, stage: str, number: int, flags: int) -> Step:
         """Makes a step the current one, with the wait for data that came just before it. `run_step` starts its time."""
-        step = self.step = Step(stage, number, EXPECTED_SLOW * is_expected_slow)
+        step = self.step = Step(stage, number, flags)
         wait, self._wait = self._wait, None
         if wait is not None:
             step.ns = step.ahead_ns = step.data_ns = wait.ns
@@ -112,12 +116,19 @@ class StepTimer:
         """Takes in a wait for data, inside a step or before it. `loader` tells one pass over a loader from another."""
         if (step := self.step) is not None and step.is_running:
             step.data_ns = (step.data_ns or 0) + ns
-            step.flags |= EXPECTED_SLOW * is_epochs_first
+            step.flags |= _FIRST_OF_EPOCH * is_epochs_first
             return
         if self._wait is None or self._wait.loader != loader:
             self._wait = _Wait(loader)  # Any earlier batches served something that is no step, such as an evaluation.
         self._wait.ns += ns
-        self._wait.flags |= EXPECTED_SLOW * is_epochs_first
+        self._wait.flags |= _FIRST_OF_EPOCH * is_epochs_first
+
+    def on_collection(self, edge: str, _: object) -> None:
+        """A callback for `gc.callbacks`, which adds each collection to the step that it pauses."""
+        if edge == "start":
+            self._collecting_since = self._now()
+        elif (step := self.step) is not None and step.is_running:
+            step.gc_ns += self._now() - self._collecting_since
 
     def note_batch(self, step: Step, shapes: Shapes) -> None:
         """Takes in the shapes of a micro-batch."""
@@ -142,9 +153,9 @@ class StepTimer:
                 step.flags |= SLOW * bool(lost)
             # Steps that warm up count too, but for the very first, as early in a run there are no others.
             if not was_recorded and not lost and self._has_timed_training:
-                self.unsampled.record(step.ns)
+                self.unsampled.record(step.ns, step.longest_batch)
             self._has_timed_training = True
-        figures = (-1 if step.data_ns is None else step.data_ns, lost, *self._read_memory())
+        figures = (-1 if step.data_ns is None else step.data_ns, lost, *self._read_memory(), step.gc_ns)
         self.log.add(step.stage, step.number, step.ns, figures, step.flags, step.longest_batch)
 
     def begin_stage(self, name: str, lengths: Sequence[float], is_continuous: bool) -> None:

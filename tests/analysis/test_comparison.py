@@ -93,7 +93,7 @@ def test_noise_alone_never_fails_the_gate():
             {f"{kind}_0": round(20 * noise.lognormvariate(0, 0.5)) for kind in "ABC"} for _ in range(10)
         )
 
-    assert {gate(run(), run(), 5)[0] for _ in range(20)} == {"unclear"}
+    assert {gate(run(), run(), 5)[0] for _ in range(20)} == {"unclear", "unknown"}
 
 
 def five_layers(factor=1.0, **added):
@@ -103,8 +103,8 @@ def five_layers(factor=1.0, **added):
 @pytest.mark.parametrize(
     ("before", "after", "outcome"),
     [
-        ((77, five_layers()), (53, five_layers(2.25)), ("unclear", ())),
-        ((100, five_layers()), (100, five_layers(1.5)), ("unclear", ())),
+        ((77, five_layers()), (53, five_layers(2.25)), ("unknown", ())),
+        ((100, five_layers()), (100, five_layers(1.5)), ("unknown", ())),
         ((100, five_layers()), (100, five_layers(2.25)), ("failed", ("A_0", "B_0", "C_0", "D_0", "E_0", "(step)"))),
         ((100, five_layers()), (50, five_layers(2, B=40)), ("failed", ("B_0", "(step)"))),
         # A busy baseline can hide a slowdown, but does not loosen the threshold.
@@ -115,7 +115,7 @@ def five_layers(factor=1.0, **added):
         ((100, five_layers()), (83, five_layers(B=20)), ("failed", ("B_0", "(step)"))),
         ((100, [{"A_0": 15}] * 5), (12, [{"A_0": 120}] * 5), ("failed", ("A_0", "(step)"))),
         ((10, [{"A_0": 15}] * 5), (5, [{"A_0": 30}] * 5), ("failed", ("A_0", "(step)"))),
-        ((100, [{"A_0": 15}] * 5), (50, [{"A_0": 30}] * 5), ("unclear", ())),
+        ((100, [{"A_0": 15}] * 5), (50, [{"A_0": 30}] * 5), ("unknown", ())),
     ],
 )
 def test_the_machines_state_is_allowed_for(before, after, outcome):

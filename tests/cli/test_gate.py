@@ -64,7 +64,9 @@ def test_memory_that_cannot_be_judged_does_not_pass(percent, cause, capsys):
 
 def test_noise_is_shown_and_is_no_failure(capsys):
     save_pair([5, 10, 15], [6, 11, 16])
-    assert main(["compare", "a.json", "b.json", "--threshold", "5"]) == 0
+    assert main(["compare", "a.json", "b.json", "--threshold", "5"]) == 2
+    assert "the step measures 10% slower, but the machine may be the cause" in capsys.readouterr().err
+    assert main(["compare", "a.json", "b.json", "--threshold", "15"]) == 0
     out, err = capsys.readouterr()
     assert out.split()[4:13] == ["noise", "(step)", "unclear", "10.0", "ms", "11.0", "ms", "+10%", "10.0"]
     assert err == "layerprof: unclear: a slowdown of up to 110% of the step is not ruled out\n"

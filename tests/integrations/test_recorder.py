@@ -25,7 +25,7 @@ def test_a_plain_loop_has_the_callbacks_schedule_files_and_summary(capsys):
     with Recorder(model, every_n_steps=2, dirpath="out") as recorder:
         train(recorder, model, model.configure_optimizers(), 8)
     result = recorder.profile
-    assert (result.steps, load("out")) == ([3, 5, 7], result)
+    assert (result.steps, load("out")) == ([3, 6, 7], result)
     assert capsys.readouterr().out.count("Layer profile of Net") == 1
     assert [rows(result)["last"][c] for c in ("forward_macs", "backward_macs", "grad_bytes", "optimizer_bytes")] == [
         128,
@@ -69,7 +69,7 @@ def test_an_exception_passes_and_later_steps_are_sampled():
     with Recorder(model, every_n_steps=1, warmup_steps=0, summary=False) as recorder:
         with pytest.raises(RuntimeError, match="shapes"), recorder.step():
             model(torch.ones(3))
-        assert attachments() == clean
+        assert attachments(in_a_run=True) == clean
         train(recorder, model, model.configure_optimizers(), 1)
     assert recorder.profile.steps == [1]
 
@@ -109,7 +109,7 @@ def test_closing_keeps_the_schedule():
         train(recorder, model, model.configure_optimizers(), 8)
         recorder.close()
         train(recorder, model, model.configure_optimizers(), 8)
-    assert recorder.profile.steps == [3, 13]
+    assert recorder.profile.steps == [3, 14]
 
 
 def test_a_worker_forked_in_a_sampled_step_records_nothing():

@@ -47,7 +47,7 @@ def test_the_budget_leaves_out_what_it_cannot_pay_for(monkeypatch):
     run.train([step_ms] * 450)
     result = run.finish()
     # After k samples, another one needs 99 (k + 1) steps to have run.
-    assert result.steps == [0, 200, 300, 400]
+    assert result.steps == [0, 199, 299, 399]
     assert 0.008 < result.total("overhead") <= 0.01
 
 
@@ -62,7 +62,7 @@ def test_without_a_budget_the_summary_gives_the_setting(monkeypatch, capsys):
     run.train([1000] * 40)
     result = run.finish()
     result.show()
-    assert (result.steps, result.total("overhead")) == ([0, 10, 20, 30], pytest.approx(10 / 50, abs=0.002))
+    assert (result.steps, result.total("overhead")) == ([0, 11, 22, 33], pytest.approx(10 / 50, abs=0.002))
     assert 'profiling 20% (every_n_steps=250 or "auto"' in " ".join(capsys.readouterr().out.split())
 
 
@@ -124,7 +124,7 @@ def slow_samples(result):
     [
         ({}, [3], [58]),
         ({"sample_slow_steps": False}, [3], []),
-        ({"every_n_steps": 28}, [3, 31, 87], [58, 59, 60]),
+        ({"every_n_steps": 49, "warmup_steps": 10}, [10], [58, 59, 60]),
         ({"every_n_steps": None, "at_steps": [59]}, [59], [60]),
     ],
 )

@@ -16,7 +16,7 @@ _NAMED = 5
 class Verdict(NamedTuple):
     check: Literal["time", "memory"]
     threshold_percent: float
-    # `unclear` is too noisy to say, and `unknown` was not measured.
+    # `unclear` is too noisy to say, and `unknown` was not measured, or is a slowdown that is not confirmed.
     result: Literal["passed", "failed", "unclear", "unknown"]
     reason: str
     names: tuple[str, ...] = ()  # The layers, or groups of them, that are to blame: the most first.
@@ -42,6 +42,10 @@ def _time(grid: Grid, percent: float) -> Verdict:
     slower = (row for row in grid.rows if row["status"] in ("slower", "added"))
     if names := _groups_above(allowed, slower, lambda row: row["_rate"] * (row["change_ms"] or 0)):
         return Verdict("time", percent, "failed", f"slower by more than {limit}", names)
+    if (step["change_ms"] or 0) > allowed:
+        measured = f"the step measures {units.percent(step['change'])} slower, but the machine may be the cause"
+        advice = "Record both runs again on a quiet machine, with 15 samples or more"
+        return Verdict("time", percent, "unknown", f"{measured}. {advice}")
     worst = max(row["_rate"] * (row["_worst_ms"] or 0) for row in grid.rows)
     if worst > allowed:
         possible = units.percent(worst / step["_yardstick_ms"])

@@ -17,6 +17,7 @@ from ..tables.cube import Array
 WORTH_SAVING = 0.05  # Of the step.
 NOTICEABLE_MS = 1.0
 NOTICEABLE_BYTES = 16 * 2**20
+MORE_WORKERS = "Try more DataLoader workers, or cheaper transforms."
 
 
 class Hit(NamedTuple):

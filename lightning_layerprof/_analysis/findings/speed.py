@@ -10,15 +10,17 @@ from ..._data.records import BRACKETS
 from ..._data.units import amount, duration, label, percent
 from ..ranks import rank_spread
 from ..tables.cube import ratio
-from .rules import NOTICEABLE_MS, WORTH_SAVING, Evidence, Hit, rule
+from .rules import MORE_WORKERS, NOTICEABLE_MS, RUN_RULES, WORTH_SAVING, Evidence, Hit, rule
 
 
 @rule("input-bound")
 def _input_bound(run: Evidence) -> Iterator[Hit]:
+    """For a trace, or a run too short for the timer's rule of this name."""
     waited = run.total("data_ms")
+    if any(MORE_WORKERS in hit.message for hit in RUN_RULES["input-bound"](run.analysis)):
+        return
     if waited >= 0.2 * run.step_ms and run.matters(waited):
-        advice = "Try more DataLoader workers, or cheaper transforms."
-        yield run.hit("(data)", f"Each step waits {duration(waited)} for its batch. {advice}", waited)
+        yield run.hit("(data)", f"Each step waits {duration(waited)} for its batch. {MORE_WORKERS}", waited)
 
 
 @rule("overhead-bound")

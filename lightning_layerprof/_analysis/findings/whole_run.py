@@ -8,7 +8,18 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from ..._data.records import BRACKETS, DATA_OWNER, PROFILER, SLOW, TRAIN, UNATTRIBUTED, OutOfMemory
+from ..._data.records import (
+    BRACKETS,
+    DATA_OWNER,
+    EPOCHS_FIRST,
+    KEPT_EXTRA,
+    OUTSIDE,
+    PROFILER,
+    SLOW,
+    TRAIN,
+    UNATTRIBUTED,
+    OutOfMemory,
+)
 from ..._data.units import duration, label, percent, shapes, size
 from ..analysis import Analysis
 from ..names import readable_name
@@ -16,9 +27,10 @@ from ..plan import CannotPlanError, Planner
 from ..tables.cube import Array
 from ..tables.whole_run import steps_of
 from .code import at_line
-from .rules import WORTH_SAVING, Hit, run_rule
+from .rules import MORE_WORKERS, NOTICEABLE_MS, WORTH_SAVING, Hit, run_rule
 
 _STALL_MS = 250
+_LEAST_STEPS = 3
 _LISTED = 3
 
 
@@ -71,25 +83,77 @@ def _sizes(sizes: Mapping[str, int]) -> str:
     return ", ".join(f"{label(name)} {size(nbytes)}" for name, nbytes in list(sizes.items())[:_LISTED])
 
 
+@run_rule("input-bound")
+def _input_bound(analysis: Analysis) -> Iterator[Hit]:
+    """The timer has every step's wait. With several workers only some steps wait, and a sample may miss those."""
+    steps = _typical_steps(analysis)
+    if not steps or (steps["data_ns"] < 0).all():
+        return
+    total_ms, waits = steps["ns"].sum() / 1e6, np.maximum(steps["data_ns"], 0) / 1e6
+    starts_epoch, data = steps["flags"] & EPOCHS_FIRST != 0, BRACKETS[DATA_OWNER]
+    stride, within = analysis.whole.timing.stride, waits[~starts_epoch]
+    restarts = np.maximum(waits[1:][starts_epoch[1:]] - (within.mean() if len(within) else 0), 0)
+    if len(restarts) > 1 and restarts.sum() >= max(2 * WORTH_SAVING * total_ms, _STALL_MS):
+        lost, share = duration(stride * restarts.sum()), restarts.sum() / total_ms
+        evidence = f"The {stride * len(restarts)} later epochs waited {lost} for their first batches."
+        advice = "If the DataLoader has workers, they start again each time: try persistent_workers=True."
+        yield Hit(data, f"{evidence} {advice} Saves at most {lost} ({percent(share)} of training).", share)
+    # One stall is no reason for more workers, so the waits must be there in each third of the run.
+    thirds = zip(np.array_split(waits * ~starts_epoch, 3), np.array_split(steps["ns"] / 1e6, 3), strict=True)
+    if len(within) >= _LEAST_STEPS and all(wait.sum() >= 0.2 * ms.sum() for wait, ms in thirds):
+        mean, share = within.sum() / len(waits), within.sum() / total_ms
+        if mean >= NOTICEABLE_MS:
+            evidence = f"Steps wait {duration(mean)} on average for their batch. {MORE_WORKERS}"
+            yield Hit(data, f"{evidence} Saves at most {duration(mean)} ({percent(share)}).", share)
+
+
+def _typical_steps(analysis: Analysis) -> dict[str, Array]:
+    """Returns the training steps that stand for the run: without those that thinning kept for being unusual."""
+    steps = steps_of(analysis.whole.timing, TRAIN) if analysis.stage == TRAIN else {}
+    return {name: column[steps["flags"] & KEPT_EXTRA == 0] for name, column in steps.items()}
+
+
 @run_rule("slow-steps")
 def _slow_steps(analysis: Analysis) -> Iterator[Hit]:
-    timing = analysis.whole.timing
-    steps = steps_of(timing, TRAIN) if analysis.stage == TRAIN else {}
+    """One finding for each cause that the timer can tell apart."""
+    steps = steps_of(analysis.whole.timing, TRAIN) if analysis.stage == TRAIN else {}
     if not steps or not (is_slow := steps["flags"] & SLOW != 0).any():
         return
-    numbers, lost = steps["step"][is_slow], steps["lost_ns"][is_slow] / 1e6
+    waited = np.maximum(steps["data_ns"] - np.median(steps["data_ns"][~is_slow]), 0)
+    collected = np.maximum(steps.get("gc_ns", waited * 0), 0)
+    by_collector = is_slow & (collected >= steps["lost_ns"] / 2)
+    by_data = is_slow & ~by_collector & (waited >= steps["lost_ns"] / 2)
+    paused, wait = (duration(ns[chosen].sum() / 1e6) for ns, chosen in ((collected, by_collector), (waited, by_data)))
+    unknown = "not for want of data, and " * bool((steps["data_ns"] >= 0).any()) or "and "
+    cause = f"as Python's garbage collector paused them for {paused} in all. Try gc.freeze() once the model is built."
+    yield from _stalls(analysis, steps, by_collector, (BRACKETS[OUTSIDE], cause), may_use_sample=False)
+    recurs = all(third.any() for third in np.array_split(by_data, 3))
+    if not (recurs and any(MORE_WORKERS in hit.message for hit in _input_bound(analysis))):
+        cause = f"as the wait for (data) grew by {wait} in all. Look at the loader."
+        yield from _stalls(analysis, steps, by_data, (BRACKETS[DATA_OWNER], cause))
+    cause = f"{unknown}none was sampled. at_steps can sample them in the next run."
+    yield from _stalls(analysis, steps, is_slow & ~by_collector & ~by_data, (BRACKETS[UNATTRIBUTED], cause))
+
+
+def _stalls(
+    analysis: Analysis, steps: dict[str, Array], chosen: Array, by_timer: tuple[str, str], may_use_sample: bool = True
+) -> Iterator[Hit]:
+    """Yields the finding on some slow steps, if they matter. `by_timer` is their layer and cause without a sample."""
+    if not chosen.any():
+        return
+    numbers, lost = steps["step"][chosen], steps["lost_ns"][chosen] / 1e6
     stalls = np.split(np.arange(len(numbers)), np.flatnonzero(np.diff(numbers) != 1) + 1)
     stalls.sort(key=lambda stall: -lost[stall].sum())
-    share = min(1.0, 1e6 * lost.sum() / max(timing.stage_ns.get(TRAIN, 0), 1))
+    share = min(1.0, 1e6 * lost.sum() / max(analysis.whole.timing.stage_ns.get(TRAIN, 0), 1))
     is_chronic = lost.sum() >= 4 * _STALL_MS and share >= 2 * WORTH_SAVING
     if share < WORTH_SAVING or (lost[stalls[0]].sum() < _STALL_MS and not is_chronic):
         return
     spans = [f"{numbers[s[0]]}" + f" to {numbers[s[-1]]}" * (len(s) > 1) for s in sorted(stalls[:_LISTED], key=min)]
     more = sum(map(len, stalls[_LISTED:]))
     which = f"Step{'s' * (len(numbers) > 1)} {', '.join(spans)}" + f" and {more:,} more" * bool(more)
-    took = float(np.median(steps["ns"][is_slow])) / 1e6
-    usual = float(np.median(steps["ns"][is_slow] / 1e6 - lost))
-    layer, cause = _grown_in_sample(analysis, set(numbers.tolist())) or _grown_on_clock(steps, is_slow, lost.sum())
+    took = float(np.median(steps["ns"][chosen])) / 1e6
+    usual = float(np.median(steps["ns"][chosen] / 1e6 - lost))
+    layer, cause = (_grown_in_sample(analysis, set(numbers.tolist())) if may_use_sample else None) or by_timer
     evidence = f"{which} took {duration(took)} in place of {duration(usual)}, {cause}"
     yield Hit(layer, f"{evidence} Saves at most {duration(lost.sum())} ({percent(share)} of training).", share)
 
@@ -112,16 +176,6 @@ def _grown_in_sample(analysis: Analysis, slow_steps: set[int]) -> tuple[str, str
     line = at_line([sample], names.index(name) - len(names) * (name in BRACKETS), grown / 2)
     cause = f"as {readable_name(analysis, name)} grew by {duration(grown)}{line}."
     return name, f"{cause} table(step={sample.step}) shows one of them."
-
-
-def _grown_on_clock(steps: dict[str, Array], is_slow: Array, lost_ms: float) -> tuple[str, str]:
-    waits = steps["data_ns"] / 1e6
-    if (waits[is_slow] < 0).all():
-        return BRACKETS[UNATTRIBUTED], "and none was sampled. at_steps can sample them in the next run."
-    waited = float(np.maximum(waits[is_slow] - np.median(waits[~is_slow]), 0).sum())
-    if waited >= lost_ms / 2:
-        return BRACKETS[DATA_OWNER], f"as the wait for (data) grew by {duration(waited)} in all. Look at the loader."
-    return BRACKETS[UNATTRIBUTED], "not for want of data, and none was sampled. at_steps can sample them next time."
 
 
 @run_rule("validation-time")

@@ -46,6 +46,7 @@ class HFLayerProfiler(Profiler, TrainerCallback):  # type: ignore[misc]
         self._while_training = Patches(CallbackGuard(self._engine.recover))
         self._trainer: Any = None  # While it trains.
         self._resumed_from: object = None
+        self._has_begun_again = False
 
     def __getstate__(self) -> dict[str, Any]:
         return {"data": self._engine.collection.data, "options": vars(options_of(self))}
@@ -59,13 +60,21 @@ class HFLayerProfiler(Profiler, TrainerCallback):  # type: ignore[misc]
         if self._trainer is None:
             why = "It must be the first HFLayerProfiler of its Trainer, whose `train` must call transformers' own."
             self._engine.errors.warn_once("idle", f"This HFLayerProfiler takes no samples. {why}")
-        self._connection.end()  # auto_find_batch_size begins again after running out of memory.
+        self._has_begun_again = (
+            self._engine.run is not None
+        )  # As auto_find_batch_size does after running out of memory.
+        self._connection.end()
 
     def on_epoch_begin(self, *_: Any, **__: Any) -> None:
         # Not before: the callbacks after us open their writers and runs in `on_train_begin`.
         if self._trainer is not None:
             self._begin_run(self._trainer, TRAIN)
             self._connection.tell(HuggingFaceLoop.epoch_starts)
+            if self._has_begun_again:
+                size = self._trainer._train_batch_size
+                self._engine.collection.note(
+                    f"Memory ran out, and auto_find_batch_size began again with a batch of {size}."
+                )
 
     def on_epoch_end(self, *_: Any, **__: Any) -> None:
         self._connection.tell(HuggingFaceLoop.epoch_ends)

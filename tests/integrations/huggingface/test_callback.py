@@ -84,7 +84,7 @@ def test_other_callbacks_have_their_own_row_wherever_they_stand():
 def test_a_stage_alone(method, stage, capsys):
     getattr(trainer_with(profiler := HFLayerProfiler(4)), method)(points(18))
     result = profiler.profile
-    assert (result.stages, result.steps, result.total("forward_macs")) == ([stage], [3, 7], 2 * 160)
+    assert (result.stages, result.steps, result.total("forward_macs")) == ([stage], [3, 8], 2 * 160)
     assert f"Layer profile of Regressor ({stage})" in capsys.readouterr().out
 
 
@@ -154,6 +154,7 @@ def test_auto_find_batch_size_begins_again():
     trainer.train()
     assert profiler.profile.steps == [0, 1, 2]
     assert own(profiler.profile)["first"]["forward_macs"] == trainer._train_batch_size * 8 * 16
+    assert f"began again with a batch of {trainer._train_batch_size}." in profiler.profile._data.run.notes[-1]
 
 
 def test_our_failure_is_one_warning(lenient, monkeypatch):

@@ -83,7 +83,7 @@ def test_torch_compile_makes_the_same_graphs():
         assert own(result)["first"]["forward_macs"] == 512
 
 
-@pytest.mark.parametrize(("checkpoint", "steps"), [("out/checkpoint-3", [1, 4, 6, 8]), (True, [1, 3, 5, 7])])
+@pytest.mark.parametrize(("checkpoint", "steps"), [("out/checkpoint-3", [1, 4, 7, 8]), (True, [1, 4, 5, 7])])
 def test_a_resumed_run_keeps_the_checkpoints_samples_and_warms_up_again(checkpoint, steps):
     def train(*callbacks, resume=None, **options):
         trainer = trainer_with(*callbacks, max_steps=9, **options)

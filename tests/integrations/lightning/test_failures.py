@@ -37,7 +37,7 @@ PLACES = [
     "_capture.layer_calls.tensors_in",
     "_capture.model_state.ModelState.after_update",
     "_capture.model_state.ModelState.after",
-    "_capture.kineto.EventReader.read",
+    "_capture.reading.ranges.EventReader.read",
     "_attribution.walk.Walk.run",
     "_integrations.lightning.loop.phase_of_action",
     "_integrations.lightning.loop.LightningLoop.step_completes",

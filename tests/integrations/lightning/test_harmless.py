@@ -49,13 +49,13 @@ def test_nothing_is_attached_between_samples_or_afterwards(ending, monkeypatch):
 
     class Watch(nn.Module):
         def forward(self, x):
-            attached.append(attachments() != clean or "start" in vars(trainer.profiler))
+            attached.append(attachments(in_a_run=True) != clean or "start" in vars(trainer.profiler))
             if ending and len(attached) == 5:
                 raise ending
             return x
 
     listeners = list(torch._dynamo.callback_handler.start_callbacks)
-    trainer = trainer_with(LayerProfiler(3, warmup_steps=1, summary=False))
+    trainer = trainer_with(LayerProfiler(None, at_steps=[1, 4, 7], summary=False))
     with pytest.raises((ValueError, SystemExit)) if ending else contextlib.nullcontext():
         trainer.fit(Net(Watch()), loader())
     assert attached == [False, True, False, False, True, False, False, True][: 5 if ending else 8]

@@ -22,8 +22,8 @@ PAUSE_S, PAUSE_MS = 0.25, 249
 @pytest.mark.parametrize(
     ("options", "steps"),
     [
-        ({"every_n_steps": 4}, [3, 7, 11]),
-        ({"every_n_steps": 5, "warmup_steps": 1, "at_steps": [0, 8, 99]}, [0, 1, 6, 8, 11]),
+        ({"every_n_steps": 4}, [3, 8]),
+        ({"every_n_steps": 5, "warmup_steps": 1, "at_steps": [0, 8, 99]}, [0, 1, 7, 8]),
         ({"every_n_steps": None, "at_steps": [4, 5]}, [4, 5]),
     ],
 )
@@ -246,11 +246,11 @@ def test_a_training_step_that_skips_the_root_call():
 def test_resuming_keeps_the_samples_and_warms_up_again(saving):
     if saving and lightning.__version__.startswith("2.4."):
         pytest.skip("Lightning 2.4 repeats the logger's step after such a checkpoint")
-    first, second = (LayerProfiler(2, warmup_steps=1, summary=False) for _ in range(2))
+    first, second = (LayerProfiler(1, warmup_steps=2, summary=False) for _ in range(2))
     checkpoints = ModelCheckpoint("checkpoints", **saving)
     trainer_with(first, checkpoints, enable_checkpointing=True).fit(Net(), loader(4))
     trainer_with(second, max_epochs=2).fit(Net(), loader(4), ckpt_path=checkpoints.best_model_path)
-    assert second.profile.steps == [1, 3, 5, 7]
+    assert second.profile.steps == [2, 3, 6, 7]
     assert second.profile.table(step=3).rows == first.profile.table(step=3).rows
 
 

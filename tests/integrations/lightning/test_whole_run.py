@@ -86,7 +86,7 @@ def sampled(result, stage):
 
 
 def test_validation_is_sampled_after_each_new_training_sample_and_never_in_the_sanity_check():
-    callback = LayerProfiler(16, warmup_steps=1, summary=False)
+    callback = LayerProfiler(None, at_steps=[1, 17], summary=False)
     trainer = trainer_with(callback, max_epochs=4, num_sanity_val_steps=2)
     trainer.fit(Evaluated(), loader(8), [batches_of(2, 3), batches_of(5, 1)])
     result = callback.profile
@@ -101,7 +101,7 @@ def test_validation_is_sampled_after_each_new_training_sample_and_never_in_the_s
 
 
 @pytest.mark.parametrize("stage", ["validate", "test", "predict"])
-@pytest.mark.parametrize(("count", "expected"), [(1, [0]), (2, [1]), (9, [3, 7])])
+@pytest.mark.parametrize(("count", "expected"), [(1, [0]), (2, [1]), (9, [3, 8])])
 def test_a_stage_alone_is_sampled_by_batch_and_summarized(stage, count, expected, capsys):
     callback = LayerProfiler(4)
     getattr(trainer_with(callback), stage)(Evaluated(), batches_of(3, count))
@@ -119,8 +119,9 @@ def test_a_test_after_fit_loses_nothing(is_new_process):
         trainer_with(every_step(dirpath="out")).test(model, batches_of(3, 1))
     else:
         trainer.test(model, batches_of(3, 1), ckpt_path="best")
-    result = load("out")
-    assert (result.stages, result.steps) == (["train", "test"], list(range(8)))
+    result = load("out/layerprof.json")
+    assert (result.stages, result.steps) == (["train"] if is_new_process else ["train", "test"], list(range(8)))
+    assert load("out").stages[-1] == "test"
     assert rows(result, "stage")["checkpoint"]["total_ms"] > 0
 
 
@@ -247,7 +248,7 @@ def run_out(callback, step, in_backward=False, *others, **options):
     ],
 )
 def test_out_of_memory_on_a_step_that_is_not_sampled(step, in_backward, where, capsys):
-    callback = LayerProfiler(dirpath="out")
+    callback = LayerProfiler(None, at_steps=[3], dirpath="out")
     seen = run_out(callback, step, in_backward)
     first = load("out").findings()[0]
     assert (first.code, first.message.partition("Held by hoard 4.00 MiB")[0]) == (

@@ -1,0 +1,129 @@
+"""What the timer finds at the default rate, on a clock that only the test moves."""
+
+import gc
+
+import pytest
+import torch
+from torch import nn
+
+from lightning_layerprof import Recorder
+from lightning_layerprof._analysis.basis import basis
+from lightning_layerprof._analysis.overview import notes
+from lightning_layerprof._cli import main
+from tests.support import FakeClock, Sleep, named, own
+
+
+def train(steps, work, waits=lambda step: 0, epoch=10**9, model=None, **options):
+    """`work` and `waits` give each step's milliseconds. `work` may also do things, and gets the clock for that."""
+    clock, model = FakeClock(), model or nn.Linear(2, 2)
+
+    class Waiting(torch.utils.data.Dataset):
+        def __getitem__(self, step):
+            clock.spend(waits(step))
+            return step
+
+    recorder = Recorder(model, summary=False, **options)
+    recorder._engine.now = clock
+    with recorder:
+        for first in range(0, steps, epoch):
+            for step in torch.utils.data.DataLoader(Waiting(), None, sampler=range(first, min(first + epoch, steps))):
+                with recorder.step():
+                    model(torch.ones(2, 2))
+                    clock.spend(work(step, clock))
+    return recorder.profile
+
+
+def found(result):
+    return [(finding.code, finding.message) for finding in result.findings()]
+
+
+def test_every_fourth_batch_waits():
+    ((code, message),) = found(train(200, lambda *_: 10, waits=lambda step: 120 * (step % 4 == 0)))
+    assert code == "input-bound"
+    assert "Steps wait 29.4 ms on average" in message  # 49 waits of 120 ms. The first is that of starting the loader.
+
+
+def test_workers_that_start_again_in_each_epoch():
+    ((code, message),) = found(train(200, lambda *_: 10, waits=lambda step: 300 * (step % 10 == 0), epoch=10))
+    assert code == "input-bound"
+    assert "19 later epochs waited 5.70 s" in message
+    assert "persistent_workers=True" in message
+
+
+def test_a_healthy_run_has_no_finding():
+    assert found(train(400, lambda step, _: 10 + step % 3, waits=lambda step: 1 + 500 * (step == 0))) == []
+
+
+def test_a_steady_slowdown_is_found_from_one_sample():
+    result = train(300, lambda step, _: 10 + step // 10, every_n_steps=None, at_steps=[3])
+    ((code, message),) = found(result)
+    assert code == "time-drift"
+    assert "from 15.0 ms to 35.0 ms" in message  # The medians of the first and the last third.
+
+
+def test_the_garbage_collector_is_named_with_its_total():
+    def work(step, clock):
+        def slow(edge, _):
+            clock.spend(400 * (edge == "stop"))
+
+        if step % 50 == 20:
+            gc.callbacks.insert(0, slow)
+            gc.collect()
+            gc.callbacks.remove(slow)
+        return 10
+
+    ((code, message),) = found(train(200, work))
+    assert code == "slow-steps"
+    assert "Python's garbage collector paused them for 1.60 s" in message
+
+
+def test_two_stalls_with_different_causes_are_both_reported():
+    result = train(100, lambda step, _: 10 + 900 * (step == 70), waits=lambda step: 300 * (step == 30), stages=())
+    (_, first), (_, second) = found(result)
+    assert first.startswith("Step 70 took 910 ms") and "not for want of data" in first  # noqa: PT018
+    assert second.startswith("Step 30 took 310 ms") and "the wait for (data)" in second  # noqa: PT018
+
+
+def test_a_layer_that_runs_every_fourth_step_is_seen():
+    model = named(always=nn.Linear(2, 2), sometimes=nn.Linear(2, 2))
+    with Recorder(model, every_n_steps=100, sample_slow_steps=False, summary=False) as recorder:
+        for step in range(400):
+            with recorder.step():
+                (model if step % 4 == 0 else model.always)(torch.ones(2))
+    assert own(recorder.profile)["sometimes"]["calls"] == 0.25
+
+
+def fine_tuning(unfrozen_at):
+    model = named(backbone=nn.Linear(512, 512).requires_grad_(False), head=nn.Linear(512, 2))
+    optimizer = torch.optim.Adam(model.parameters())
+    with Recorder(model, optimizer=optimizer, sample_slow_steps=False, summary=False) as recorder:
+        for step in range(60):
+            model.backbone.requires_grad_(step >= unfrozen_at)
+            with recorder.step():
+                optimizer.zero_grad()
+                model(torch.ones(2, 512)).sum().backward()
+                optimizer.step()
+    return recorder.profile
+
+
+def test_unfreezing_is_sampled_said_and_caught_by_the_memory_gate():
+    frozen, result = fine_tuning(100), fine_tuning(20)
+    assert result.total("peak_bytes", stat="max") == pytest.approx(fine_tuning(0).total("peak_bytes"), rel=0.001)
+    assert "The run had 2 phases" in " ".join(notes(result._all))
+    assert notes(frozen._all) == []
+    frozen.save("frozen.json")
+    result.save("unfrozen.json")
+    assert main(["compare", "frozen.json", "unfrozen.json", "--memory-threshold", "10"]) == 1
+
+
+def test_times_are_checked_only_against_steps_of_the_same_shape():
+    clock, model = FakeClock(), named(pause=Sleep(0))
+    recorder = Recorder(model, every_n_steps=None, at_steps=[3, 6], summary=False)
+    recorder._engine.now = clock
+    with recorder:
+        for length in (5, 5, 5, 50, 50, 5, 50):
+            with recorder.step():
+                model(torch.ones(2, length))
+                clock.spend(length)
+    assert [recorder.profile.total("latency_ms", step=step) for step in (3, 6)] == [None, 50]
+    assert "No unsampled step confirms" in basis(recorder.profile._analysis(None, 3))
