@@ -199,7 +199,7 @@ class Analysis:
         values |= {column: by_phase[:, [phase]] for column, phase in _OF_PHASES.items()}
         values["data_ms"][fact("data_measured") != 1] = np.nan
         cube = Cube(samples, ["(step)"], [{"name": "(step)"}], values)
-        work.settle(cube, self.data.run)
+        work.add_derived_columns(cube, self.data.run)
         if not samples[0].facts.time_estimated:
             # The shares of an estimate add up to something that was measured.
             cube.estimated = {name: marks for name, marks in cube.estimated.items() if not name.endswith("_ms")}

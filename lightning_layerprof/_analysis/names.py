@@ -14,13 +14,13 @@ from .tables.groups import NUMBERED, group_names, own_names
 _LISTED_NUMBERS = 3
 
 
-class Reading(NamedTuple):
+class DisplayName(NamedTuple):
     path: str  # Without the wrappers around the whole model, and without type qualifiers.
     own: str  # Within its parent.
     parent: str | None = None  # The full name of the layer or group above.
 
 
-_READINGS: WeakKeyDictionary[Analysis, dict[str, Reading]] = WeakKeyDictionary()
+_DISPLAY_NAMES: WeakKeyDictionary[Analysis, dict[str, DisplayName]] = WeakKeyDictionary()
 
 
 def readable_name(analysis: Analysis, name: str) -> str:
@@ -28,8 +28,8 @@ def readable_name(analysis: Analysis, name: str) -> str:
     return reading(analysis, name).path
 
 
-def reading(analysis: Analysis, name: str) -> Reading:
-    return _readings(analysis).get(name) or Reading(label(name), label(name))
+def reading(analysis: Analysis, name: str) -> DisplayName:
+    return _display_names(analysis).get(name) or DisplayName(label(name), label(name))
 
 
 def adds_to_name(kind: str | None, path: str) -> bool:
@@ -38,18 +38,20 @@ def adds_to_name(kind: str | None, path: str) -> bool:
     return bool(kind) and kind not in (last, last.rpartition("_")[0])
 
 
-def _readings(analysis: Analysis) -> dict[str, Reading]:
-    if analysis not in _READINGS:
+def _display_names(analysis: Analysis) -> dict[str, DisplayName]:
+    if analysis not in _DISPLAY_NAMES:
         models = {id(sample.model): sample.model for sample in (*analysis.samples, analysis.latest)}
-        _READINGS[analysis] = {name: text for model in models.values() for name, text in readings_of(model).items()}
-    return _READINGS[analysis]
+        _DISPLAY_NAMES[analysis] = {
+            name: text for model in models.values() for name, text in readings_of(model).items()
+        }
+    return _DISPLAY_NAMES[analysis]
 
 
-def readings_of(model: Model) -> dict[str, Reading]:
+def readings_of(model: Model) -> dict[str, DisplayName]:
     """Returns the reading of each layer and group, by its full name."""
     layers, groups, own = model.layers, group_names(model), own_names(model)
     wrappers, folded = _wrappers(model, own), _folded_parts(model, groups, own)
-    found = {"": Reading(label(""), label(""))}
+    found = {"": DisplayName(label(""), label(""))}
     for index, layer in enumerate(layers[1:], 1):
         parent = layer.parent
         for name, above, part in (
@@ -57,7 +59,7 @@ def readings_of(model: Model) -> dict[str, Reading]:
             (groups[index], groups[parent], label(folded[groups[index]])),
         ):
             path = part if parent in wrappers else f"{found[above].path}.{part}"
-            found[name] = Reading(label(layer.type) if index in wrappers else path, part, above)
+            found[name] = DisplayName(label(layer.type) if index in wrappers else path, part, above)
     return found
 
 

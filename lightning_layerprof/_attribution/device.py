@@ -82,14 +82,14 @@ def _charge_waits(walk: Walk, busy: Timeline) -> Cell:
     gaps = [free.covered(start, end) for start, end, _ in walk.moves]
     idle = walk.sites.of(records.IDLE_OWNER).cell(records.IDLE)
     idle.ns += free.length - sum(gaps)
-    for cell, waited in _waits_without_us(walk.moves, gaps, walk.sites.discarded).items():
+    for cell, waited in _waits_without_profiler(walk.moves, gaps, walk.sites.discarded).items():
         owner = cell.site.owner
         on_cpu = owner >= 0 and recording.model.layers[owner].device == "cpu"
         (cell if on_cpu or owner in (records.DATA_OWNER, records.CALLBACKS_OWNER) else idle).ns += waited
     return idle
 
 
-def _waits_without_us(moves: list[Move], gaps: list[int], ours: Cell) -> Counter[Cell]:
+def _waits_without_profiler(moves: list[Move], gaps: list[int], ours: Cell) -> Counter[Cell]:
     """How long the device would have waited in each cell, given its gap in each move.
 
     Without us the host would be further ahead, also by what we took while the device was busy. That lead closes later

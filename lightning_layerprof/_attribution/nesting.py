@@ -23,7 +23,7 @@ def grow_tree(recording: Recording) -> list[AnySpan]:
     for span in (window, *recording.spans):
         by_thread[span.thread].append(span)
     outermost = sorted((span for spans in by_thread.values() for span in nest(spans)), key=_start)
-    beside = [span for span in outermost if span is not window and not _graft(span, window)]
+    beside = [span for span in outermost if span is not window and not _attach_backward_node(span, window)]
     if FUSED in map(_kind, recording.spans):
         for holder in [span for span in recording.spans if span.kind != OP and FUSED in map(_kind, span.children)]:
             _extend_marks(holder)
@@ -59,7 +59,7 @@ def _list_of(span: AnySpan) -> list[AnySpan]:
     return cast("list[AnySpan]", span.children)
 
 
-def _graft(span: AnySpan, host: AnySpan) -> bool:
+def _attach_backward_node(span: AnySpan, host: AnySpan) -> bool:
     """Moves a backward node of another thread to where the step's thread waits for it."""
     if span.kind != NODE or not host.start <= span.start <= host.end:
         return False

@@ -60,14 +60,14 @@ class ParsedTrace:
             try:
                 timed.append((_ns(event["ts"]), event))
             except UNREADABLE as error:
-                self._lose(event, error)
+                self._note_unreadable(event, error)
         for start, event in sorted(timed, key=itemgetter(0)):
             try:
                 self._add(event, start)
             except UNREADABLE as error:
-                self._lose(event, error)
+                self._note_unreadable(event, error)
 
-    def _lose(self, event: dict[str, Any], error: Exception) -> None:
+    def _note_unreadable(self, event: dict[str, Any], error: Exception) -> None:
         if event.get("name") == _MEMORY:
             self.has_lost_allocations = True
         else:

@@ -10,7 +10,7 @@ import numpy as np
 
 from ..tables.cube import Array, known
 from ..tables.grid import Row, plain_number
-from .machine import Handicap
+from .machine import MachineSlowdown
 from .sides import COUNTS, Side
 from .two_samples import least_lead, least_shift, rates_differ
 
@@ -18,12 +18,12 @@ MIN_SAMPLES = 3
 _LEAST_TOLERANCE_MS = 0.25
 
 
-class Handicaps(NamedTuple):
-    new: Handicap
-    old: Handicap
+class MachineSlowdowns(NamedTuple):
+    new: MachineSlowdown
+    old: MachineSlowdown
 
 
-def change_of(new: Side, old: Side, machine: Handicaps, step_ms: float | None) -> Row:
+def change_of(new: Side, old: Side, machine: MachineSlowdowns, step_ms: float | None) -> Row:
     """`step_ms` is the baseline's step, or None for the step itself."""
     # What only one side could not count would pass for a change.
     one_sided = new.incomplete ^ old.incomplete if new.ran.any() and old.ran.any() else ()

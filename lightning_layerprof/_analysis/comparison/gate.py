@@ -35,10 +35,10 @@ def judge(grid: Grid, time_percent: float | None, memory_percent: float | None) 
 
 def _time(grid: Grid, percent: float) -> Verdict:
     step = grid.rows[-1]
-    if step["noise_ms"] is None or not step["_yardstick_ms"]:
+    if step["noise_ms"] is None or not step["_reference_step_ms"]:
         needs = f"needs {MIN_SAMPLES} timed samples in each run, no kernel lost"
         return Verdict("time", percent, "unknown", f"To tell a change from noise, --threshold {needs}")
-    allowed, limit = percent / 100 * step["_yardstick_ms"], f"{percent:g}% of the step"
+    allowed, limit = percent / 100 * step["_reference_step_ms"], f"{percent:g}% of the step"
     slower = (row for row in grid.rows if row["status"] in ("slower", "added"))
     if names := _groups_above(allowed, slower, lambda row: row["_rate"] * (row["change_ms"] or 0)):
         return Verdict("time", percent, "failed", f"slower by more than {limit}", names)
@@ -48,7 +48,7 @@ def _time(grid: Grid, percent: float) -> Verdict:
         return Verdict("time", percent, "unknown", f"{measured}. {advice}")
     worst = max(row["_rate"] * (row["_worst_ms"] or 0) for row in grid.rows)
     if worst > allowed:
-        possible = units.percent(worst / step["_yardstick_ms"])
+        possible = units.percent(worst / step["_reference_step_ms"])
         return Verdict("time", percent, "unclear", f"a slowdown of up to {possible} of the step is not ruled out")
     return Verdict("time", percent, "passed", f"nothing is slower by more than {limit}")
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..tables.cube import Array, Cube, reduce
-from ..tables.layers import Pairs
+from ..tables.layers import RowSources
 
 COUNTS = {
     "change_activation_bytes": "activation_bytes",
@@ -42,10 +42,12 @@ def sides(cube: Cube, merged: Mapping[str, str]) -> dict[str, Side]:
     members = defaultdict(list)
     for index, row in enumerate(cube.labels):
         members[merged.get(row["name"], row["name"])].append(index)
-    pairs = Pairs(members.values())
+    sources = RowSources(members.values())
 
     def combined(values: Array) -> Array:
-        return np.where(pairs.combine(~np.isnan(values), np.logical_or), pairs.combine(np.nan_to_num(values)), np.nan)
+        return np.where(
+            sources.combine(~np.isnan(values), np.logical_or), sources.combine(np.nan_to_num(values)), np.nan
+        )
 
     times, called = combined(cube.by_step("total_ms")), combined(cube.by_step("calls")) > 0
     rest = np.nansum(times, axis=1, keepdims=True) - times
@@ -59,7 +61,7 @@ def sides(cube: Cube, merged: Mapping[str, str]) -> dict[str, Side]:
     # What has to fit is the highest peak of any step and rank.
     held = combined(cube.values["held_at_peak_bytes"])
     counts["change_held_at_peak_bytes"] = held[np.nansum(held, axis=1).argmax()]
-    marks = {column: pairs.combine(marked, np.logical_or) for column, marked in cube.incomplete.items()}
+    marks = {column: sources.combine(marked, np.logical_or) for column, marked in cube.incomplete.items()}
     timed = ~np.isnan(times)
     return {
         name: Side(

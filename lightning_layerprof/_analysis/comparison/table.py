@@ -11,15 +11,15 @@ from ..._data.records import OPAQUE
 from ..analysis import Analysis
 from ..tables.cube import known
 from ..tables.grid import Grid, Row
-from .change import MIN_SAMPLES, Handicaps, change_of
-from .machine import handicap
+from .change import MIN_SAMPLES, MachineSlowdowns, change_of
+from .machine import machine_slowdown
 from .sides import COUNTS, UNKNOWN, absent, sides
 
 STEP = "(step)"
 _TIMES = ("baseline_ms", "total_ms", "change_ms", "change", "noise_ms", "tolerance_ms")
 COLUMNS = ("name", "type", "status", *_TIMES, *COUNTS)
 _UNDECIDED = ("same", "unclear")
-_NOTABLE_HANDICAP = 1.15
+_NOTABLE_SLOWDOWN = 1.15
 
 
 def compare(current: Analysis, baseline: Analysis) -> Grid:
@@ -27,13 +27,13 @@ def compare(current: Analysis, baseline: Analysis) -> Grid:
         if not analysis.samples:
             raise ValueError(f"{what} has no samples to compare")
     current, baseline = _fully_traced(current), _fully_traced(baseline)
-    machine = Handicaps(handicap(current, baseline), handicap(baseline, current))
+    machine = MachineSlowdowns(machine_slowdown(current, baseline), machine_slowdown(baseline, current))
     new_step, old_step = (sides(analysis.step, {})[STEP] for analysis in (current, baseline))
     step = {"name": STEP, "type": None, "_group": None, **change_of(new_step, old_step, machine, None)}
     step["_baseline_peak_bytes"] = known(old_step.counts["change_held_at_peak_bytes"])
     step_ms = step["baseline_ms"] or 0
     # A baseline that the machine held back must not loosen the limits that are shares of it.
-    step_ms = step["_yardstick_ms"] = max(step_ms / machine.old.of_step, min(step_ms, step["total_ms"] or step_ms))
+    step_ms = step["_reference_step_ms"] = max(step_ms / machine.old.of_step, min(step_ms, step["total_ms"] or step_ms))
     types = {row["name"]: row["type"] for side in (baseline, current) for row in side.cube("layer").labels}
     shown_as = _visible_ancestors(current, baseline)
 
@@ -59,7 +59,7 @@ def compare(current: Analysis, baseline: Analysis) -> Grid:
             row["status"] = row["_direction"]
         rows.append({"name": name, "type": types[name], "_group": group, **row})
     rows.sort(key=lambda row: (row["status"] in _UNDECIDED, -abs(row["change_ms"] or 0)))
-    _settle_by_layers(step, rows)
+    _resolve_unclear_step(step, rows)
 
     caption = f"Medians of each layer's own cost: {len(current.data.steps)} steps against {len(baseline.data.steps)}."
     if min(len(current.data.steps), len(baseline.data.steps)) < MIN_SAMPLES:
@@ -69,12 +69,12 @@ def compare(current: Analysis, baseline: Analysis) -> Grid:
     if "total_ms" in new_step.incomplete | old_step.incomplete:
         caption += " Times that lack some kernels are unclear."
     for run, limits in zip(("new run", "baseline"), machine, strict=True):
-        if limits.of_step > _NOTABLE_HANDICAP and step["status"] == "unclear":
+        if limits.of_step > _NOTABLE_SLOWDOWN and step["status"] == "unclear":
             caption += f" The machine may have been busier during the {run}, which counts as noise."
     return Grid("layer", COLUMNS, (*rows, step), caption=caption, chosen=COLUMNS)
 
 
-def _settle_by_layers(step: Row, layers: list[Row]) -> None:
+def _resolve_unclear_step(step: Row, layers: list[Row]) -> None:
     """A step that the machine's state leaves in doubt has changed if its layers certainly have."""
     if step["status"] != "unclear" or step["noise_ms"] is None or abs(step["change_ms"]) <= step["tolerance_ms"]:
         return

@@ -111,9 +111,9 @@ def reserved_bytes(nbytes: Array, born: Array, died: Array, moments: int, limit:
     sizes = np.ceil(nbytes[is_real] / _BLOCK_UNIT).astype(np.int64) * _BLOCK_UNIT
     born, died = born[is_real], died[is_real]
     is_permanent = (born < 0) & (died >= moments)
-    heirs = _pair(sizes, born, died, moments)
+    successors = _find_successors(sizes, born, died, moments)
     allocated, freed = ~is_permanent, ~is_permanent
-    allocated[list(heirs.values())] = freed[list(heirs)] = False
+    allocated[list(successors.values())] = freed[list(successors)] = False
     # An event is a block's index for its allocation, and the complement of that for its free.
     events = np.concatenate([~np.flatnonzero(freed), np.flatnonzero(allocated)])
     step = events[np.argsort(np.concatenate([died[freed], born[allocated]]), kind="stable")].tolist()
@@ -134,12 +134,12 @@ def reserved_bytes(nbytes: Array, born: Array, died: Array, moments: int, limit:
                 pool_of[~event].give_back(block)
         if allocator.segments_made == segments_before:
             break
-        for survivor, heir in heirs.items():
-            held[heir] = held[survivor]
+        for survivor, successor in successors.items():
+            held[successor] = held[survivor]
     return allocator.peak
 
 
-def _pair(sizes: Array, born: Array, died: Array, moments: int) -> dict[int, int]:
+def _find_successors(sizes: Array, born: Array, died: Array, moments: int) -> dict[int, int]:
     """Maps each block that outlives the step to the pre-existing block that it is in the next step, if there is one."""
     waiting: defaultdict[int, deque[int]] = defaultdict(deque)
     for block in np.flatnonzero((born < 0) & (died < moments)).tolist():

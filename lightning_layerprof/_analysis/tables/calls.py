@@ -11,7 +11,7 @@ import numpy as np
 from ..._data import records
 from ..._data.records import MODEL_PHASES, PHASES, Sample
 from .cube import Array, Cube, stacked
-from .layers import Pairs, shapes_at
+from .layers import RowSources, shapes_at
 
 
 def called_alike(sample: Sample) -> Hashable:
@@ -42,13 +42,13 @@ def call_cube(samples: list[Sample], inclusive: bool) -> Cube:
         while inclusive and parent >= 0:
             covered[parent].append(call)
             parent = parents[parent]
-    pairs = Pairs(covered)
+    sources = RowSources(covered)
 
     def combined(column: str) -> Array:
-        return pairs.combine(np.broadcast_to(stacked(samples, "calls", column), (len(samples), len(labels))))
+        return sources.combine(np.broadcast_to(stacked(samples, "calls", column), (len(samples), len(labels))))
 
     cube = Cube(samples, [(label["name"], label["call"]) for label in labels], labels, {})
-    flags = pairs.combine(np.bitwise_or.reduce(stacked(samples, "calls", "flags").astype(int)), np.bitwise_or)
+    flags = sources.combine(np.bitwise_or.reduce(stacked(samples, "calls", "flags").astype(int)), np.bitwise_or)
     for stored, unit, scale, missing in (
         ("ns", "ms", 1e6, records.LOST_KERNELS),
         ("macs", "macs", 1, records.UNKNOWN_MACS),

@@ -51,7 +51,7 @@ def by_row(work: Rows, ceilings: Ceilings | None) -> dict[str, Array]:
     return figures | {"ideal_ms": ideal, "_incomplete ideal_ms": is_unknown, "_bound unknown": ms * is_unknown}
 
 
-def settle(cube: Cube) -> None:
+def add_derived_columns(cube: Cube) -> None:
     """Adds the columns that follow from the sums."""
     values = cube.values
     values["headroom_ms"] = np.maximum(values["total_ms"] - values["ideal_ms"], 0)

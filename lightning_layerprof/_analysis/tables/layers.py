@@ -15,12 +15,12 @@ from ..._data.columns import CATALOGUE
 from ..._data.records import BRACKETS, TENSOR_KINDS, Model, Run, Sample
 from .cube import Array, Cube, ratio, stacked
 from .groups import depths, group_names
-from .work import Work, settle
+from .work import Work, add_derived_columns
 
 _STATE_COLUMNS = ("params", "trainable_params", "param_bytes", "grad_bytes", "optimizer_bytes")
 
 
-class Pairs:
+class RowSources:
     """Which sources make up each row. Every row has at least one."""
 
     def __init__(self, sources_by_row: Iterable[list[int]]) -> None:
@@ -38,8 +38,8 @@ class Pairs:
 class _Rows(NamedTuple):
     labels: list[dict[str, Any]]
     first_members: list[int]
-    members: Pairs
-    covered: Pairs  # With everything below the members, each layer once, if inclusive.
+    members: RowSources
+    covered: RowSources  # With everything below the members, each layer once, if inclusive.
 
 
 @lru_cache(maxsize=16)
@@ -76,7 +76,7 @@ def _rows(model: Model, by: str, inclusive: bool, with_data: bool) -> _Rows:
     labels += [{**blank, "name": BRACKETS[owner]} for (owner,) in brackets]
     all_members = [*members.values(), *brackets]
     all_covered = [*(covered[name] for name in members), *brackets]
-    return _Rows(labels, [row[0] for row in all_members], Pairs(all_members), Pairs(all_covered))
+    return _Rows(labels, [row[0] for row in all_members], RowSources(all_members), RowSources(all_covered))
 
 
 def _listed(texts: set[Any]) -> str | None:
@@ -153,7 +153,7 @@ def layer_cube(samples: list[Sample], own: dict[str, Array], by: str, inclusive:
     if any(sample.tensors for sample in samples):
         values |= _tensor_values(samples, rows.members, owners)
     cube = Cube(samples, [label["name"] for label in labels], labels, values)
-    return settle(cube, run)
+    return add_derived_columns(cube, run)
 
 
 def shapes_at(sample: Sample, side: str, call: int | None) -> list[tuple[int, ...]] | None:
@@ -168,7 +168,7 @@ def _add_shapes(labels: list[dict[str, Any]], layers: list[int], sample: Sample)
         label["output_shapes"] = shapes_at(sample, "outputs", first_call.get(layer))
 
 
-def _tensor_values(samples: list[Sample], members: Pairs, owners: int) -> dict[str, Array]:
+def _tensor_values(samples: list[Sample], members: RowSources, owners: int) -> dict[str, Array]:
     def gathered(column: str, absent: float, operation: np.ufunc) -> Array:
         dense = np.full((len(TENSOR_KINDS), len(samples), owners), absent)
         for line, sample in enumerate(samples):

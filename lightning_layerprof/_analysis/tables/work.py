@@ -54,7 +54,7 @@ class Work:
         return list(names), np.concatenate(numbers)
 
     def sums(self, keys: Array, count: int, run: Run) -> dict[str, Array]:
-        """Arrays that all add up, so that rows can be merged further. `settle` makes final figures of them."""
+        """Arrays that all add up, so that rows can be merged further. `add_derived_columns` makes final figures of them."""
         shape = (len(self.samples), count)
         cells = self.line * count + keys
         phase, flags = self["phase"], self["flags"]
@@ -115,7 +115,7 @@ class Work:
         return sums
 
 
-def settle(cube: Cube, run: Run) -> Cube:
+def add_derived_columns(cube: Cube, run: Run) -> Cube:
     """Turns the counts of flagged rows into marks, and adds the ratios."""
     values = cube.values
     for prefix, marks in ((_ESTIMATED, cube.estimated), (_INCOMPLETE, cube.incomplete)):
@@ -131,7 +131,7 @@ def settle(cube: Cube, run: Run) -> Cube:
     values["flops_per_s"] = ratio(values["_model_flops"], values["_model_ms"] / 1000)
     values["utilization"] = values["flops_per_s"] / (headroom.peak_rate(run) or np.nan)
     values["intensity"] = ratio(values["_model_flops"], values["_moved_bytes"])
-    headroom.settle(cube)
+    headroom.add_derived_columns(cube)
     flops = ("forward_flops", "backward_flops", "recompute_flops")
     rates = (*flops, "forward_ms", "backward_ms")
     sources = {
@@ -173,4 +173,4 @@ def work_cube(samples: list[Sample], make_keys: KeyMaker, run: Run) -> Cube:
     names, keys = make_keys(work)
     is_counted = np.bincount(keys, work.is_counted(), len(names)) > 0
     labels = [{"name": name, "_is_counted": counted} for name, counted in zip(names, is_counted.tolist(), strict=True)]
-    return settle(Cube(samples, [*names], labels, work.sums(keys, len(names), run)), run)
+    return add_derived_columns(Cube(samples, [*names], labels, work.sums(keys, len(names), run)), run)

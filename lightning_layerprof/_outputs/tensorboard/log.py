@@ -26,7 +26,7 @@ TensorValues: TypeAlias = Callable[[int, int], Sequence[float]]
 
 COSTLY_LAYERS = 8  # Of each sample.
 MAX_TAGGED_LAYERS = 16  # At a time.
-_CLEARLY = 1.5
+_CLEARLY_COSTLIER = 1.5
 _CURVE_POINTS = 50  # For each sample, as an event costs more than the clock on a step does.
 _TABLE_ROWS = 10
 _SAMPLES_IN_HISTOGRAM = 200
@@ -120,7 +120,7 @@ class TensorBoardLog:
                 continue
             usual = {known: statistics.median(self._times[tag] or [times[known]]) for known, tag in self._tags.items()}
             ranked = sorted(usual, key=usual.__getitem__, reverse=True)
-            bar_ms = _CLEARLY * usual[ranked[COSTLY_LAYERS - 1]] if len(ranked) >= COSTLY_LAYERS else 0
+            bar_ms = _CLEARLY_COSTLIER * usual[ranked[COSTLY_LAYERS - 1]] if len(ranked) >= COSTLY_LAYERS else 0
             # The bar rises with each tag that has been used, so noise cannot go on using them.
             if times[name] > bar_ms * (1 + len(self._retired) / MAX_TAGGED_LAYERS):
                 if len(ranked) == MAX_TAGGED_LAYERS:

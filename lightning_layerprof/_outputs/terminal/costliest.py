@@ -22,7 +22,7 @@ _LARGE_SHARE = 0.1  # Of the step's work: a row with as much has its main operat
 _LARGE_PART = 0.15  # Of the listed rows' time: a phase that takes as much gets a column.
 _NAME_WIDTH = 34  # Figures give way until the names have this much, or all that they need.
 _LEAST_PATH_WIDTH = 14
-_GIVING_WAY = ("total_ms", "bar", "recompute_ms", "optimizer_ms", "total_flops", "memory", "backward_ms", "forward_ms")
+_DROP_ORDER = ("total_ms", "bar", "recompute_ms", "optimizer_ms", "total_flops", "memory", "backward_ms", "forward_ms")
 
 
 class Costliest:
@@ -49,7 +49,7 @@ class Costliest:
         def room() -> int:
             return options.max_width - width_of([*figures.values()]) - GAP
 
-        for key in _GIVING_WAY:
+        for key in _DROP_ORDER:
             if room() < (needed if key == "total_ms" else min(needed, _NAME_WIDTH, options.max_width // 2 - 2)):
                 figures.pop(key, None)
         columns = [Column(heading, self._names(rows, paths, room(), options), False, "cyan"), *figures.values()]

@@ -73,7 +73,12 @@ class Summary:
         for table_lines, with_advice in _DETAILS:
             table, cells = costliest.table(options, table_lines)
             footing = Text(" ".join(filter(None, (basis(analysis), marks_legend(cells)))), style="dim")
-            below = [*(_lesser(finding, with_advice) for finding in found[1:]), *remarks, footing, *self._files()]
+            below = [
+                *(_secondary_finding(finding, with_advice) for finding in found[1:]),
+                *remarks,
+                footing,
+                *self._files(),
+            ]
             screen = [*above, Segment.line(), *table, Segment.line(), *wrapped(below)]
             if sum(segment.text.count("\n") for segment in screen) <= _SCREEN_LINES:
                 break
@@ -99,7 +104,7 @@ def _headline(finding: Finding) -> Text:
     return Text.assemble((f"{finding.code}: ", "bold yellow"), (evidence, "bold"), advice)
 
 
-def _lesser(finding: Finding, with_advice: bool) -> Text:
+def _secondary_finding(finding: Finding, with_advice: bool) -> Text:
     message = finding.message if with_advice else first_sentence(finding.message)[0]
     return Text.assemble((f"{finding.code}: ", "bold yellow"), message)
 
