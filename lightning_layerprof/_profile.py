@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
 
 class Profile:
-    """The sampled steps of one run. Get one from a profiler's `.profile`, from `profile()` or from `load()`.
+    """Holds the sampled steps of one run. Get one from a profiler's `.profile`, from `profile()` or from `load()`.
 
     Raises:
         ValueError: From any method that is given an unknown choice, or a rank or step without a sample.
@@ -48,17 +48,17 @@ class Profile:
 
     @property
     def steps(self) -> list[int]:
-        """The steps that were sampled on schedule. A very long run keeps an evenly spread part of them."""
+        """Returns the steps that were sampled on schedule. A very long run keeps an evenly spread part of them."""
         return self._all.data.steps
 
     @property
     def ranks(self) -> list[int]:
-        """The ranks that have samples."""
+        """Returns the ranks that have samples."""
         return self._data.ranks
 
     @property
     def stages(self) -> list[str]:
-        """Those of train, validate, test and predict that have samples."""
+        """Returns the stages that have samples, out of train, validate, test and predict."""
         return self._data.stages
 
     def table(
@@ -71,7 +71,7 @@ class Profile:
         step: int | None = None,
         stage: str | None = None,
     ) -> Table:
-        """The figures, a row for each layer, group, type, op, call, parameter, phase, step, stage, line or label.
+        """Returns a table of time, arithmetic and memory, by default with a row for each layer.
 
         Args:
             by: What a row is.
@@ -93,16 +93,31 @@ class Profile:
         step: int | None = None,
         stage: str | None = None,
     ) -> float | None:
-        """One figure of the whole step, such as `total_ms`, `total_flops` or `peak_bytes`. None if it is unknown."""
+        """Returns one figure of the whole step, or None if it is unknown.
+
+        Args:
+            column: The figure, such as `total_ms`, `total_flops` or `peak_bytes`.
+            stat: mean, median, p95, min, max, std or sum, over the steps.
+            rank: One rank's figure. By default each step is the mean of all ranks.
+            step: One sample's raw value, also that of a sample of a slow step.
+            stage: By default train, or else the first stage that has samples.
+        """
         return self._analysis(rank, step, stage).total(column, stat)
 
     def show(self, view: str = "summary", *, rank: int | None = None, stage: str | None = None) -> None:
-        """Prints the summary, tree, table, flow or ops view."""
+        """Prints a view of the profile.
+
+        Args:
+            view: `summary`, `tree` (like `print(model)`), `table` (a row for each layer), `flow` (the calls in order,
+                with their shapes) or `ops` (each layer's operators).
+            rank: One rank's figures. By default each step is the mean of all ranks.
+            stage: By default train, or else the first stage that has samples.
+        """
         check_choice("view", view, views.VIEWS)
         console.emit(views.render(view, self._analysis(rank, stage=stage)))
 
     def findings(self) -> list[Finding]:
-        """What to change, with the most at stake first."""
+        """Returns suggestions of what to change, with the most at stake first."""
         return findings(self._all)
 
     def plan(
@@ -134,17 +149,40 @@ class Profile:
         return Plan(planner, answer, given is not None and batch_size is None, given)
 
     def compare(self, baseline: Profile) -> Table:
-        """Each layer's change since `baseline`, the largest real changes first, and last the whole step's."""
+        """Returns a table of each layer's change, the largest real changes first, and last the whole step's.
+
+        Args:
+            baseline: The earlier profile. Telling a change from noise takes 3 sampled steps in each.
+
+        Raises:
+            TypeError: If `baseline` is no `Profile`. Open a file with `load()`.
+            ValueError: If either profile has no samples.
+        """
         return Table(compare(self._all, _as_baseline(baseline)))
 
     def plot_memory(
         self, *, size: tuple[float, float] = (8, 4), cmap: str = "tab10", rank: int | None = None
     ) -> Figure:
-        """Memory over the latest sampled step, by phase. Needs matplotlib."""
+        """Returns a figure of the memory in use over the latest sampled step, by phase. Needs matplotlib.
+
+        Args:
+            size: The width and height, in inches.
+            cmap: The name of a matplotlib colormap.
+            rank: The rank to show. By default it is the lowest that has that step.
+
+        Raises:
+            ValueError: If the profile has no record of memory.
+        """
         return plots.memory_over_step(self._analysis(rank), size, cmap)
 
     def save(self, path: PathLike, *, baseline: Profile | None = None) -> None:
-        """Writes the profile as `.json`, or as one offline `.html` report, which can compare it with `baseline`."""
+        """Writes the profile, or a report of it, to a file.
+
+        Args:
+            path: A local file or an fsspec URL. `.json` gives the profile, which `load()` opens, and `.html` gives
+                an offline report.
+            baseline: An earlier profile for the report to compare this one with. It is only for `.html`.
+        """
         suffix = os.path.splitext(path)[1].lower()
         check_choice("file type", suffix, (".json", ".html"))
         if suffix == ".html":

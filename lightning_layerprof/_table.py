@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 class Table:
-    """Rows of figures. Every query returns a new table.
+    """Holds rows of figures, from `Profile.table` or `Profile.compare`. Every query returns a new table.
 
     Wherever a column is named, any column that adds up may be followed by `_share`, for its share of the whole step.
 
@@ -33,45 +33,85 @@ class Table:
 
     @cached_property
     def rows(self) -> list[dict[str, Any]]:
-        """Plain numbers, with None for what is unknown."""
+        """Returns a dict of plain values for each row, with None for what is unknown."""
         return self._grid.plain_rows()
 
     def select(self, *columns: str) -> Table:
-        """Keeps `name` and these columns."""
+        """Returns a table with only `name` and the given columns.
+
+        Args:
+            *columns: The columns to keep, in order, such as `total_ms` or `total_ms_share`.
+        """
         return Table(self._grid.select(columns))
 
     def where(self, *, type: str | type | None = None, name: str | None = None, depth: int | None = None) -> Table:
-        """Keeps the rows of a type (a class, or a glob of its name), whose name matches a glob, down to a depth."""
+        """Returns a table with the rows that pass all the given filters.
+
+        Args:
+            type: A layer's class, or a glob of its name, such as `"Conv*"`. A class does not match its subclasses.
+            name: A glob of the row's name, such as `"encoder.*"`.
+            depth: The greatest depth to keep. The model itself has depth 0.
+        """
         return Table(self._grid.where(type, name, depth))
 
     def top(self, column: str, n: int = 10) -> Table:
-        """The `n` rows with the most, in order. Rows where it is unknown are left out."""
+        """Returns a table of the rows with the largest values, the largest first.
+
+        Args:
+            column: The numeric column to rank by. Rows where it is unknown are left out.
+            n: The most rows to keep.
+        """
         return Table(self._grid.ranked(column, n, largest=True))
 
     def bottom(self, column: str, n: int = 10) -> Table:
-        """The `n` rows with the least, in order. Rows where it is unknown are left out."""
+        """Returns a table of the rows with the smallest values, the smallest first.
+
+        Args:
+            column: The numeric column to rank by. Rows where it is unknown are left out.
+            n: The most rows to keep.
+        """
         return Table(self._grid.ranked(column, n, largest=False))
 
     def show(self) -> None:
-        """Prints the selected columns, or the main ones."""
+        """Prints the table, with the selected columns or else the main ones."""
         console.emit(TerminalTable(self._grid))
 
     def to_pandas(self, *, readable: bool = False) -> DataFrame:
-        """Numbers, or with `readable` text such as "1.20 ms". Needs pandas."""
+        """Returns the table as a DataFrame. Needs pandas.
+
+        Args:
+            readable: Whether the cells are text, such as "1.20 ms", instead of numbers.
+        """
         return tables.data_frame(self._grid, readable)
 
     def to_tree(self) -> dict[str, Any]:
-        """A table by layer or group as nested dicts: each is a row, with its `children`."""
+        """Returns the model's row as a dict, with the rows below it nested under `children`.
+
+        Raises:
+            ValueError: If the table is not by layer or by group.
+        """
         return tables.tree(self._grid)
 
     def save(self, path: PathLike) -> None:
-        """Writes `.csv`, `.json`, `.tree.json`, `.md`, `.html` or `.tex`."""
+        """Writes the table to a file.
+
+        Args:
+            path: A local file or an fsspec URL, whose suffix gives the format. `.csv`, `.json` and `.tree.json` have
+                every column, and `.md`, `.html` and `.tex` the main ones, unless you `select` others.
+        """
         write_atomically(path, tables.exporter_for(path)(self._grid))
 
     def plot(
         self, column: str, *, n: int = 20, size: tuple[float, float] | None = None, cmap: str = "viridis"
     ) -> Figure:
-        """Bars for the `n` rows with the most. Needs matplotlib."""
+        """Returns a bar chart of the rows with the largest values. Needs matplotlib.
+
+        Args:
+            column: The numeric column to plot.
+            n: The most rows to show.
+            size: The width and height, in inches. By default the height grows with the rows.
+            cmap: The name of a matplotlib colormap.
+        """
         return plots.bars(self._grid, column, n, size, cmap)
 
     def __len__(self) -> int:

@@ -1,4 +1,4 @@
-"""The way into a profile's figures. It remembers what it has worked out."""
+"""Computes and caches the tables and totals of a profile."""
 
 from __future__ import annotations
 
@@ -42,6 +42,8 @@ TOTALS = tuple(
 
 
 class Analysis:
+    """Computes and caches the figures of one stage of a profile, optionally for just one rank or step."""
+
     def __init__(
         self, data: ProfileData, stage: str | None = None, rank: int | None = None, step: int | None = None
     ) -> None:
@@ -57,11 +59,12 @@ class Analysis:
 
     @cached_property
     def latest(self) -> Sample:
+        """Returns the sample of the last step, from the lowest rank that has one."""
         return max(self.samples, key=lambda sample: (sample.step, -sample.rank))
 
     @property
     def extra_samples(self) -> list[Sample]:
-        """Those of this stage and these ranks that were taken off the schedule, and are in no mean."""
+        """Returns the samples of this stage and these ranks that were taken off the schedule. No mean has them."""
         ranks = self.data.ranks if self._step is None else ()
         return [
             each for each in self.whole.samples if each.is_extra and each.stage == self.stage and each.rank in ranks
@@ -69,25 +72,27 @@ class Analysis:
 
     @cached_property
     def with_operators(self) -> Sequence[Sample]:
-        """In a very large job only rank 0 keeps each operator apart."""
+        """Returns the samples that keep each operator apart. In a very large job only those of rank 0 do."""
         return [sample for sample in self.samples if not sample.facts.operators_merged] or self.samples
 
     @cached_property
     def parents(self) -> dict[str, str]:
-        """By name, of every layer that any sample has."""
+        """Maps the name of every layer in any sample to the name of its parent."""
         return {layer.name: model.layers[layer.parent].name for model in self._models for layer in model.layers[1:]}
 
     @cached_property
     def groups(self) -> dict[str, str]:
+        """Maps each layer's name to the name of its group, such as `layers.*.mlp`."""
         pairs = (pair for model in self._models for pair in zip(model.layers, group_names(model), strict=True))
         return {layer.name: group for layer, group in pairs}
 
     @cached_property
     def _models(self) -> list[Model]:
-        """The latest comes last."""
+        """Returns the models of all samples, with the latest one last."""
         return [*{id(sample.model): sample.model for sample in self.samples}.values(), self.latest.model]
 
     def cube(self, by: str, inclusive: bool = False) -> Cube:
+        """Returns the figures of every sample, before any reduction. `by` says what a row is."""
         key = (by, inclusive and by in _TREES)
         if key not in self._cubes:
             alike = called_alike if by == "call" else work.measured_alike
@@ -96,6 +101,7 @@ class Analysis:
         return self._cubes[key]
 
     def table(self, by: str = "layer", inclusive: bool = False, stat: str = "mean") -> Grid:
+        """Returns the rows for `Profile.table`, reduced over the steps with `stat`."""
         check_choice("by", by, KINDS)
         check_choice("inclusive", inclusive, (True, False))
         check_choice("stat", stat, STATS)
@@ -121,6 +127,7 @@ class Analysis:
         return grid.having("params_share") if by == "parameter" and "params" in columns else grid
 
     def total(self, column: str, stat: str = "mean") -> float | None:
+        """Returns one figure of the whole step, or None if it is unknown."""
         check_choice("column", column, TOTALS)
         check_choice("stat", stat, STATS)
         if column == "overhead":
@@ -128,7 +135,7 @@ class Analysis:
         return plain_number(float(self.step.reduced(column, stat)[0]), column) if self.samples else None
 
     def costliest(self, by: str, column: str, count: int, columns: Sequence[str] | None = None) -> list[Row]:
-        """The means of the rows with the most, and their share. By own cost, so that the shares add up."""
+        """Returns the `count` rows with the highest mean of `column`, and their shares. Own costs make those add up."""
         cube = self.cube(by)
         values = np.nan_to_num(cube.reduced(column))
         order = np.argsort(-values, kind="stable")[: count + len(BRACKETS)].tolist()
@@ -137,27 +144,29 @@ class Analysis:
         return list(grid.having(column + SHARE_SUFFIX).rows)
 
     def of_rank(self, rank: int) -> Analysis:
-        """The whole, if it lacks that rank."""
+        """Returns the analysis of one rank, or this one if that rank has no samples."""
         return Analysis(self.whole, self.stage, rank) if rank in self.data.ranks else self
 
     def of_stage(self, stage: str) -> Analysis:
+        """Returns the analysis of a stage of the same profile."""
         return self if stage == self.stage else Analysis(self.whole, stage)
 
     def fact(self, name: str) -> Array:
-        """A value per sample."""
+        """Returns one field of `Sample.facts`, with a value per sample."""
         return np.array([getattr(sample.facts, name) for sample in self.samples], dtype=float)
 
     @property
     def step(self) -> Cube:
-        """The whole step, as a cube with one row."""
+        """Returns the whole step, as a cube with one row."""
         return self.cube("whole step")
 
     @cached_property
     def mean_step(self) -> Row:
+        """Returns the mean figures of the whole step, as one row."""
         return rows_of(self.step, "mean")[1][0]
 
     def _whole(self, by: str, column: str, stat: str) -> float | None:
-        """What a row's share is taken of."""
+        """Returns the total that a row's share is taken of."""
         if stat == "std":
             return None  # A spread is no part of another.
         if (by, column) == ("op", "calls"):

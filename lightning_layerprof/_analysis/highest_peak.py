@@ -12,6 +12,8 @@ from .overview import Peak, memory_peak
 
 
 class HighestPeak(NamedTuple):
+    """Describes the sample with the highest memory peak."""
+
     peak: Peak
     where: str  # Its step, and its rank if there are several.
     usual_bytes: float  # The median of the samples' peaks.
@@ -20,7 +22,7 @@ class HighestPeak(NamedTuple):
 
 
 def highest_peak(analysis: Analysis) -> HighestPeak | None:
-    """Returns None if memory is unknown. The extra samples count too, as a larger batch gets one."""
+    """Returns the highest peak, or None if memory is unknown. Extra samples count too, as a larger batch gets one."""
     peaks = analysis.step.values["peak_bytes"][:, 0]
     if np.isnan(peaks).all():
         return None

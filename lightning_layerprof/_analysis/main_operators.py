@@ -14,6 +14,7 @@ _AS_LINEAR = ("mm", "addmm")  # What a compiled Linear runs.
 
 
 def main_operators(analysis: Analysis) -> dict[str, str]:
+    """Maps each group to the operator that dominates its own time, unless the layer's type already implies it."""
     types = {row["name"]: row["type"] for row in analysis.cube("group").labels}
     parents = {analysis.groups[parent] for parent in analysis.parents.values()}
     found = {}
@@ -25,7 +26,10 @@ def main_operators(analysis: Analysis) -> dict[str, str]:
 
 
 def _main(operators: Sequence[LayerOp]) -> str:
-    """Backward runs other operators than those that the user wrote, so forward decides if the time is the model's."""
+    """Returns the operator that dominates the time, or "" if none does.
+
+    Backward runs other operators than those that the user wrote, so forward decides if the time is the model's.
+    """
     times: dict[str, Counter[str]] = {"all": Counter(), "forward": Counter(), "backward": Counter()}
     for op in operators:
         for phase in times.keys() & {"all", op.phase}:
@@ -37,6 +41,6 @@ def _main(operators: Sequence[LayerOp]) -> str:
 
 
 def _is_implied(operator: str, layer_type: str | None) -> bool:
-    """As `batch_norm` is by `BatchNorm2d`."""
+    """Returns whether a layer's type already names the operator, as `BatchNorm2d` does `batch_norm`."""
     word = "linear" if operator in _AS_LINEAR else operator.rpartition("::")[2].replace("_", "").lower()
     return layer_type is not None and (word in layer_type.lower() or layer_type.lower() in word)

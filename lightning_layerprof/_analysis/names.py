@@ -15,6 +15,8 @@ _LISTED_NUMBERS = 3
 
 
 class DisplayName(NamedTuple):
+    """Holds the name of a layer or group as it is shown to people."""
+
     path: str  # Without the wrappers around the whole model, and without type qualifiers.
     own: str  # Within its parent.
     parent: str | None = None  # The full name of the layer or group above.
@@ -24,16 +26,20 @@ _DISPLAY_NAMES: WeakKeyDictionary[Analysis, dict[str, DisplayName]] = WeakKeyDic
 
 
 def readable_name(analysis: Analysis, name: str) -> str:
-    """A layer, a group or a row in brackets, for a message or a table. It is safe to print."""
-    return reading(analysis, name).path
+    """Returns the name of a layer, a group or a row in brackets for a message or a table. It is safe to print."""
+    return display_name(analysis, name).path
 
 
-def reading(analysis: Analysis, name: str) -> DisplayName:
+def display_name(analysis: Analysis, name: str) -> DisplayName:
+    """Returns the display name for a full name. One that is no layer or group is only made safe to print."""
     return _display_names(analysis).get(name) or DisplayName(label(name), label(name))
 
 
 def adds_to_name(kind: str | None, path: str) -> bool:
-    """In a trace a layer is named after its type, and a wrapper reads as its type."""
+    """Returns whether the type `kind` says more than the name does.
+
+    In a trace a layer is named after its type, and a wrapper reads as its type.
+    """
     last = path.rpartition(".")[2]
     return bool(kind) and kind not in (last, last.rpartition("_")[0])
 
@@ -48,7 +54,7 @@ def _display_names(analysis: Analysis) -> dict[str, DisplayName]:
 
 
 def readings_of(model: Model) -> dict[str, DisplayName]:
-    """Returns the reading of each layer and group, by its full name."""
+    """Returns the display name of each layer and group, by its full name."""
     layers, groups, own = model.layers, group_names(model), own_names(model)
     wrappers, folded = _wrappers(model, own), _folded_parts(model, groups, own)
     found = {"": DisplayName(label(""), label(""))}
@@ -64,7 +70,7 @@ def readings_of(model: Model) -> dict[str, DisplayName]:
 
 
 def _wrappers(model: Model, own: list[str]) -> set[int]:
-    """The root, and the chain of only children below it. A list stays, as a bare number would name nothing."""
+    """Returns the root and the chain of only children below it. A list is left out, as a bare number names nothing."""
     children = defaultdict(list)
     for index, layer in enumerate(model.layers):
         children[layer.parent].append(index)
@@ -78,7 +84,7 @@ def _wrappers(model: Model, own: list[str]) -> set[int]:
 
 
 def _folded_parts(model: Model, groups: list[str], own: list[str]) -> dict[str, str]:
-    """The last part of each group's name. Where only a type tells two apart, their numbers do so instead."""
+    """Returns the last part of each group's name. Where only a type tells two apart, their numbers do so instead."""
     members = defaultdict(list)
     for index in range(1, len(groups)):
         members[groups[index]].append(index)

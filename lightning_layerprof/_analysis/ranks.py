@@ -15,6 +15,8 @@ _MIN_STEPS = 3
 
 
 class Straggler(NamedTuple):
+    """Describes a rank that is consistently behind, and the layer in which it loses most."""
+
     rank: int
     lag_ms: float
     layer: str
@@ -22,6 +24,8 @@ class Straggler(NamedTuple):
 
 
 class RankSpread(NamedTuple):
+    """Holds how long each rank works in a step, and the straggler if there is one."""
+
     busy_ms: dict[int, float]  # Collectives make all steps equally long, so this leaves out waiting.
     has_enough_samples: bool  # To tell a straggler from chance.
     straggler: Straggler | None = None
@@ -35,6 +39,7 @@ def _busy_by_owner(sample: Sample) -> dict[str, float]:
 
 
 def rank_spread(data: ProfileData) -> RankSpread | None:
+    """Compares the working time of the ranks. Returns None unless at least two have timed samples."""
     by_rank: dict[int, list[Sample]] = {}
     for sample in data.samples:
         if "ns" in sample.work:

@@ -24,7 +24,7 @@ class CompiledGraphs:
         self.unmapped: set[int] = set()
 
     def cell_for(self, span: Span[FusedKernel], site: Site, phase: int) -> Cell:
-        """The cell that takes the time of one kernel call. `site` called the compiled function."""
+        """Returns the cell that takes the time of one kernel call. `site` called the compiled function."""
         kernel = span.detail
         if kernel.callers is not None or id(kernel.calls) not in self._graphs:
             self.mapped.add(max(site.owner, 0))
@@ -55,7 +55,10 @@ class CompiledGraphs:
         return whole
 
     def _enter_callers(self, calls: tuple[Call, ...], site: Site, phase: int) -> Site:
-        """After a graph break, layers are called from compiled code and yet are not inlined."""
+        """Enters the layers in `calls`, and returns the innermost site.
+
+        After a graph break, layers are called from compiled code and yet are not inlined.
+        """
         for call in calls if phase != BACKWARD else ():
             if call.layer != site.owner:
                 if id(call) not in self._callers:
@@ -85,7 +88,10 @@ class CompiledGraphs:
         return sites
 
     def _resolve(self, calls: tuple[CompiledCall, ...], caller: int) -> list[Alias | None]:
-        """Paths start at a variable of the compiled function, and blocks that are alike share one graph."""
+        """Returns the layer of each call in a graph, or None where it cannot be found.
+
+        Paths start at a variable of the compiled function, and blocks that are alike share one graph.
+        """
         by_variable = defaultdict(list)
         for call in calls:
             by_variable[call.variable].append(call)

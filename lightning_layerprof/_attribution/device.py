@@ -69,7 +69,7 @@ def charge_device(walk: Walk, facts: Facts) -> Facts:
 
 
 def _untimed_cells(walk: Walk) -> set[Cell]:
-    """Those of the operators on a device that the events say nothing of."""
+    """Returns the cells of the operators that ran on a device for which there are no events."""
     layers, devices = walk.recording.model.layers, walk.recording.device_work.untimed
     sites = (site for site in walk.sites if site.owner >= 0 and layers[site.owner].device in devices)
     return {cell for site in sites for cell in site.cells.values() if cell.op} if devices else set()
@@ -90,7 +90,7 @@ def _charge_waits(walk: Walk, busy: Timeline) -> Cell:
 
 
 def _waits_without_profiler(moves: list[Move], gaps: list[int], ours: Cell) -> Counter[Cell]:
-    """How long the device would have waited in each cell, given its gap in each move.
+    """Returns how long the device would have waited in each cell, given its gap in each move.
 
     Without us the host would be further ahead, also by what we took while the device was busy. That lead closes later
     gaps, until it is used up or the host waits for the device.
@@ -122,7 +122,7 @@ def _lacks_operator(cell: Cell, walk: Walk) -> bool:
 
 
 def _named_cell(kernel: Kernel, gap: Cell, walk: Walk) -> Cell:
-    """No operator says what the kernel does, so its name must."""
+    """Returns a cell that is named after the kernel, for one that no operator launched."""
     cell = walk.sites.beside(gap, kernel.name)
     cell.calls += 1
     cell.flags |= records.UNKNOWN_READ | records.UNKNOWN_WRITTEN
@@ -138,7 +138,10 @@ def _is_collective(kernel: str) -> bool:
 
 
 def without_skew(kernels: list[Kernel], launched_at: Mapping[int, int]) -> list[Kernel]:
-    """No kernel starts before its launch, so if one seems to, the device's clock is behind by at least that much."""
+    """Returns the kernels, shifted so that none starts before its launch.
+
+    No kernel starts before its launch, so if one seems to, the device's clock is behind by at least that much.
+    """
     skew = max((launched_at[k.correlation] - k.start for k in kernels if k.correlation in launched_at), default=0)
     return [k._replace(start=k.start + skew, end=k.end + skew) for k in kernels] if skew > 0 else kernels
 

@@ -10,7 +10,7 @@ from .._events import Interval
 
 
 class Timeline:
-    """The union of some intervals."""
+    """Holds the union of some intervals of time."""
 
     def __init__(self, intervals: Iterable[Interval]) -> None:
         self._starts: list[int] = []
@@ -25,10 +25,11 @@ class Timeline:
 
     @property
     def length(self) -> int:
+        """Returns the total time that the intervals cover."""
         return self._before[-1]
 
     def gaps_in(self, windows: Iterable[Interval]) -> Timeline:
-        """What this leaves free of the windows."""
+        """Returns the parts of the windows that this timeline does not cover."""
         gaps: list[Interval] = []
         for start, end in windows:
             first, last = bisect_right(self._ends, start), bisect_right(self._starts, end)
@@ -36,6 +37,7 @@ class Timeline:
         return Timeline(gap for gap in gaps if gap[1] > gap[0])
 
     def covered(self, start: int, end: int) -> int:
+        """Returns how much of the time from `start` to `end` this timeline covers."""
         return self._up_to(end) - self._up_to(start) if end > start else 0
 
     def _up_to(self, time: int) -> int:

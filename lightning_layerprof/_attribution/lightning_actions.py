@@ -20,6 +20,7 @@ _PHASES = {
 
 @lru_cache(maxsize=1024)
 def phase_of_action(action: str) -> PhaseRange | None:
+    """Returns the phase that a Lightning profiler action stands for, or None if it stands for none."""
     owner, _, hook = action.rpartition(".")
     if hook in _PHASES:
         return PhaseRange(_PHASES[hook])

@@ -45,13 +45,13 @@ class OperatorCounter:
         self.failures: dict[str, str] = {}  # Formulas that raised, and the error.
 
     def count(self, op: Operator, cell: Cell, allocated: int) -> None:
-        """`allocated` is the size of what `op` allocated and did not free: its results."""
+        """Adds the cost of `op` to `cell`. `allocated` is the bytes that it allocated and did not free: its results."""
         if (self._looks_inside and self._count_parts(op, cell)) or not self._arithmetic(op, cell):
             return
         self._add_traffic(op, cell, allocated)
 
     def _count_parts(self, op: Operator, cell: Cell) -> bool:
-        """Returns False if `op` itself is what ran."""
+        """Counts the operators that ran in place of `op`. Returns False if `op` itself is what ran."""
         parts = self._interrupted.pop(op, None)
         self._looks_inside = self._has_all_operators or bool(self._interrupted)
         if self._has_all_operators:
@@ -62,7 +62,10 @@ class OperatorCounter:
         return parts is not None
 
     def expect_interruption(self, recomputation: AnySpan) -> None:
-        """Checkpointing stops as soon as the last tensor is saved, which for most operators is before their kernel."""
+        """Notes which parts of a recomputation's last operator finished, so that only those are counted.
+
+        Checkpointing stops as soon as the last tensor is saved, which for most operators is before their kernel.
+        """
         last = _last_operator(recomputation)
         if last is not None and self._has_memory and (parts := _finished_parts(last)) is not None:
             self._interrupted[last], self._looks_inside = parts, True
@@ -77,12 +80,12 @@ class OperatorCounter:
         cell.flags |= flags
 
     def classify(self, op: Operator, cell: Cell) -> None:
-        """For phases whose arithmetic is not counted: only notes whether a formula exists."""
+        """Flags the cell if `op` has no formula. This replaces `count` in phases whose arithmetic is not counted."""
         if rule_for(op.name).role is Role.UNKNOWN:
             cell.flags |= NO_FORMULA
 
     def _arithmetic(self, op: Operator, cell: Cell) -> bool:
-        """Returns whether `op` touched any data."""
+        """Adds the MACs and FLOPs of `op` to `cell`, and returns whether `op` touched any data."""
         rule = rule_for(op.name)
         role = rule.role
         if role is Role.VIEW or role is Role.MOVE:
@@ -141,7 +144,7 @@ class OperatorCounter:
 
 @lru_cache(maxsize=_REMEMBERED)
 def _cost(formula: Formula, operands: Operands) -> tuple[int, int, int]:
-    """MACs, FLOPs, and the number of the dtype that they are in."""
+    """Returns the MACs, the FLOPs, and the position of their dtype in `PRODUCT_DTYPES`."""
     cost = formula(*operands.values)
     dtype = next((value.dtype for value in operands.values if isinstance(value, Tensor)), "")
     known = (number for number, name in enumerate(PRODUCT_DTYPES) if name and dtype.startswith(name))
@@ -150,7 +153,10 @@ def _cost(formula: Formula, operands: Operands) -> tuple[int, int, int]:
 
 @lru_cache(maxsize=_REMEMBERED)
 def _traffic(name: str, operands: Operands, allocates: bool | None) -> tuple[int, int | None, int]:
-    """Bytes read, bytes written unless that is what was allocated, and flags. `allocates` is None if unknown."""
+    """Returns the bytes read, the bytes written (None if that is what was allocated), and flags.
+
+    `allocates` is None if unknown.
+    """
     arguments, rule = operands.values, rule_for(name)
     try:
         if (special := traffic_of(name, arguments)) is not None:
@@ -187,7 +193,10 @@ def _last_operator(span: AnySpan) -> Operator | None:
 
 
 def _finished_parts(op: Operator) -> list[Operator] | None:
-    """None if all of `op` ran. One that has not allocated its result never got to its kernel."""
+    """Returns the parts of an interrupted operator that finished, or None if all of it ran.
+
+    One that has not allocated its result never got to its kernel.
+    """
     rule = rule_for(op.name)
     inner = [child for child in operators_in(op) if rule_for(child.name).role is not Role.VIEW]
     if not inner or (rule.formula is not None and not _repeats(op, op.name)):
@@ -217,7 +226,7 @@ def _repeats(span: AnySpan, name: str) -> bool:
 
 
 def computes_out_of_sight(function: AnySpan) -> bool:
-    """It calls no operator that touches data, yet does more than hand its input on."""
+    """Returns whether an autograd function does more than pass its input on, yet no operator in it touches data."""
     if function.name == "_NoopSaveInputs":  # How checkpointing keeps its inputs in older versions of torch.
         return False
     inner = [child for child in function.children if child.kind not in (ALLOCATION, LAUNCH)]
@@ -230,4 +239,5 @@ def _touches_no_data(span: AnySpan) -> bool:
 
 
 def has_products(span: AnySpan) -> bool:
+    """Returns whether a span is, or contains, an operator with MACs."""
     return (span.kind == OP and rule_for(span.name).role is Role.PRODUCT) or any(map(has_products, span.children))

@@ -10,7 +10,7 @@ _MOST_REMOVED = 0.8  # The cost of an event is an estimate, and must not make re
 
 
 def remove_overhead(sites: Iterable[Site], event_cost_ns: int) -> None:
-    """Afterwards each cell's `own_ns` is all that was taken out of it."""
+    """Subtracts the profiler's time from each cell's `host_ns`, and leaves the amount in its `own_ns`."""
     for site in sites:
         for cell in site.cells.values():
             # An operator's own event is recorded before it starts, and those of its children while it runs.

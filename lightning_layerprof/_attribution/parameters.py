@@ -21,7 +21,10 @@ class ParameterWork:
         self.pool = Site(OUTSIDE, sites.scope)  # For the optimizer's work on many parameters at once.
 
     def accumulator_site(self, node: AnySpan, producer: Site) -> Site:
-        """An AccumulateGrad node runs right after the node at `producer`, which made the gradient."""
+        """Returns the site for an AccumulateGrad node.
+
+        The node at `producer` ran just before, and made the gradient.
+        """
         inner = next((child for child in node.children if child.name.endswith("AccumulateGrad")), None)
         gradient = _first_tensor(inner) if inner else None
         if inner is None or gradient is None:
@@ -41,7 +44,7 @@ class ParameterWork:
         return producer if owner == producer.owner else self._sites.of(owner)
 
     def optimizer_site(self, op: Operator, previous: Site) -> Site:
-        """An operator on a temporary continues the work of the one before it."""
+        """Returns the site for an optimizer's operator. One that works on a temporary stays at `previous`."""
         if op.name.startswith(("aten::_foreach_", "aten::_fused_", "aten::_amp_foreach_")):
             return self.pool
         if op.target is not None:
@@ -52,7 +55,7 @@ class ParameterWork:
         return previous
 
     def shared_cells(self) -> list[Cell]:
-        """The pool's cells, set up to be divided by the parameters' sizes."""
+        """Returns the pool's cells, set up to be divided by the parameters' sizes."""
         sizes = self._recording.live.optimized or self._trainable_sizes() or {OUTSIDE: 1}
         for cell in self.pool.cells.values():
             self._sites.scope.labels = cell.labels
@@ -61,7 +64,7 @@ class ParameterWork:
         return list(self.pool.cells.values())
 
     def _trainable_sizes(self) -> Counter[int]:
-        """For a piece that was cut before the optimizer had finished, and so before we saw what it updated."""
+        """Returns each layer's trainable elements, for a piece cut before we saw what the optimizer updated."""
         sizes: Counter[int] = Counter()
         for parameter in () if self._recording.is_last else self._recording.model.parameters or ():
             sizes[parameter.layer] += math.prod(parameter.shape or ()) * parameter.trainable
@@ -82,6 +85,6 @@ class ParameterWork:
 
 
 def _first_tensor(span: Operator) -> tuple[tuple[int, ...], int | None] | None:
-    """Its shape, and the address of its storage. A trace file has no address."""
+    """Returns the shape and storage address of an operator's first argument. A trace file has no address."""
     first = span.detail.values[0] if span.detail and span.detail.values else None
     return (tuple(first), span.target and span.target[1]) if isinstance(first, Tensor) else None

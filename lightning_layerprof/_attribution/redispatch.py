@@ -19,7 +19,7 @@ _HAS_TANGENT = ("aten::_fw_primal", "aten::_has_same_storage_numel")
 
 
 def as_run(op: Operator) -> list[Operator] | None:
-    """The operators that did the work of `op`. None if it did that itself, on the operands that it shows."""
+    """Returns the operators that did the work of `op`, or None if it did that itself, on the operands that it shows."""
     rule = rule_for(op.name)
     if rule.role is Role.VIEW or not (inner := list(operators_in(op))):
         return None
@@ -46,12 +46,13 @@ def as_run(op: Operator) -> list[Operator] | None:
 
 
 def all_as_run(operators: Sequence[Operator]) -> list[Operator]:
+    """Returns the operators, each replaced by those that really did its work."""
     found = ((op, as_run(op)) for op in operators)
     return [part for op, parts in found for part in ([op] if parts is None else parts)]
 
 
 def operators_in(span: AnySpan) -> Iterator[Operator]:
-    """The outermost ones."""
+    """Yields the outermost operators inside a span."""
     for child in span.children:
         if child.kind == OP:
             yield child
@@ -73,7 +74,10 @@ def _is_intercepted(op: Operator, inner: Sequence[Operator]) -> bool:
 
 
 def _is_repeat(inner: Operator, outer: Operator) -> bool:
-    """Not another overload, and not autocast's call on its casts: the operator's own rule deals with those."""
+    """Returns whether `inner` is `outer` dispatched again.
+
+    Another overload, or autocast's call on its casts, is not: the operator's own rule deals with those.
+    """
     if inner.name != outer.name or inner.detail is None or outer.detail is None:
         return False
     before, after = outer.detail.values, inner.detail.values
@@ -84,7 +88,10 @@ def _is_repeat(inner: Operator, outer: Operator) -> bool:
 
 
 def _drop_echoed_operands(inner: Operator, outer: Operator) -> bool:
-    """A transform records the operands that it was given, and then those that it passes on. Returns whether it did."""
+    """Removes the first copy of operands that were recorded twice, and returns whether there was one.
+
+    A transform records the operands that it was given, and then those that it passes on.
+    """
     if inner.name != outer.name or inner.detail is None or outer.detail is None:
         return False
     count, values = len(outer.detail.values), inner.detail.values
@@ -104,7 +111,10 @@ def _last(operands: Operands, count: int) -> Operands:
 
 
 def _with_tangent(op: Operator, inner: list[Operator], echoes: list[Operator]) -> list[Operator]:
-    """The tangent's work comes last. It begins by fetching the primals, or else it is one operator."""
+    """Returns the operators that ran for the primal and for the tangent of forward-mode AD.
+
+    The tangent's work comes last. It begins by fetching the primals, or else it is one operator.
+    """
     working = [at for at, child in enumerate(inner) if rule_for(child.name).role is not Role.VIEW]
     last = working[-1] if working and inner[working[-1]] not in echoes else len(inner)
     split = next((at for at, child in enumerate(inner) if child.name in _TANGENT_BEGINS), last)
@@ -117,7 +127,10 @@ def _with_tangent(op: Operator, inner: list[Operator], echoes: list[Operator]) -
 
 
 def _has_zero_factor(op: Operator, inner: Sequence[Operator]) -> bool:
-    """An absent tangent is a tensor without data, for which torch expands a zero. Such a product is not counted."""
+    """Returns whether a product multiplies by an absent tangent.
+
+    An absent tangent is a tensor without data, for which torch expands a zero. Such a product is not counted.
+    """
     for zero, expansion in pairwise(inner):
         if (zero.name, expansion.name) == ("aten::zeros", "aten::expand") and expansion.detail is not None:
             source, sizes = expansion.detail.values[:2]

@@ -25,7 +25,9 @@ _known: dict[tuple[object, ...], tuple[int, float]] = {}
 
 
 def ceilings_of(device: Device, dtypes: Iterable[str], room: int) -> Ceilings | None:
-    """`room` is the memory that may be used without raising the run's peak.
+    """Returns the device's measured FLOP/s for each dtype and its bandwidth, or None if there is too little memory.
+
+    `room` is the bytes that may be used without raising the run's peak.
 
     A rate is kept for the process, under the settings that it depends on.
     """
@@ -60,7 +62,10 @@ def _float32_precision(device: Device) -> str:
 
 
 def _product_rate(device: Device, scratch: torch.Tensor) -> float:
-    """Sizes grow only while they are quick, as a dtype that the device has no units for can be very slow."""
+    """Returns the best FLOP/s of square matrix products in `scratch`.
+
+    Sizes grow only while they are quick, as a dtype that the device has no units for can be very slow.
+    """
     largest = min(math.isqrt(len(scratch) // 3) // 64 * 64, 8192 if device.is_accelerator else 1024)
     size, best = min(128, largest), 0.0
     while True:
@@ -81,7 +86,7 @@ def _bandwidth(device: Device, scratch: torch.Tensor) -> float:
 
 
 def _shortest(device: Device, work: Callable[[], object], for_seconds: float) -> float:
-    """Of two tries or more."""
+    """Returns the shortest time of `work`, in seconds. It runs at least twice, and until `for_seconds` have passed."""
     times: list[float] = []
     while len(times) < 2 or sum(times) < for_seconds:
         device.synchronize()

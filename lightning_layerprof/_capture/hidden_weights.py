@@ -18,11 +18,12 @@ _PACKAGE = "torch.ao.nn."
 
 @lru_cache(maxsize=1024)
 def may_hide_weights(kind: type) -> bool:
+    """Returns whether a module class is quantized or scripted, and so may have weights that are no parameters."""
     return any(base.__module__.startswith(_PACKAGE) or base.__name__ == "ScriptModule" for base in kind.__mro__)
 
 
 def hidden_weights(module: nn.Module, name: str, layer: int) -> list[Parameter]:
-    """It unpacks them, so it must not run while the profiler records."""
+    """Describes a module's packed or frozen weights. It unpacks them, so it must not run while the profiler records."""
     prefix = f"{name}." if name else ""
     try:
         is_half = any(getattr(part, "dtype", None) is torch.float16 for part in (module, *module.children()))

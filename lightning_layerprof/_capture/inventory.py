@@ -20,11 +20,13 @@ from .hidden_weights import hidden_weights, may_hide_weights
 
 @cache
 def device_text(device: torch.device) -> str:
+    """Returns a device's name, such as "cuda:0"."""
     return str(device)
 
 
 @cache
 def dtype_text(dtype: torch.dtype) -> str:
+    """Returns a dtype's name, such as "float32"."""
     return str(dtype).removeprefix("torch.")
 
 
@@ -33,7 +35,7 @@ def _is_scripted(module: nn.Module) -> bool:
 
 
 class Inventory:
-    """Made anew for each sample, as a model may change between them."""
+    """Lists a model's layers, parameters and buffers. It is made anew for each sample, as the model may change."""
 
     def __init__(self, model: nn.Module, ignore: Sequence[str | type]) -> None:
         self._globs = [pattern for pattern in ignore if isinstance(pattern, str)]
@@ -81,27 +83,31 @@ class Inventory:
             self.hidden += hidden_weights(module, name, layer)
 
     def clear(self) -> None:
+        """Drops the references to the model's modules and tensors."""
         for references in (self.parameters, self.buffers, self._rows):
             references.clear()
 
     @property
     def scripted(self) -> list[int]:
+        """Returns the indices of the layers that are TorchScript modules or FX graphs."""
         rows = enumerate(self._rows)
         return [index for index, (_, module, _) in rows if _is_scripted(module) or isinstance(module, GraphModule)]
 
     @property
     def has_subclasses(self) -> bool:
+        """Returns whether any parameter is a tensor subclass, such as a DTensor."""
         return any(type(tensor) not in PLAIN_TENSORS for _, tensor, _ in self.parameters)
 
     @property
     def packed(self) -> dict[int, Shapes]:
-        """The shapes of each layer's hidden weights, if they are known."""
+        """Returns the shapes of each layer's hidden weights, if they are known."""
         shapes: dict[int, Shapes] = {}
         for parameter in self.hidden:
             shapes[parameter.layer] = (*shapes.get(parameter.layer, ()), parameter.shape or ())
         return shapes
 
     def device(self, given: torch.device | None) -> Device:
+        """Returns the device to measure: the first accelerator among `given` and the model's devices, or the CPU."""
         tensors = [tensor for _, tensor, _ in self.parameters] or [tensor for tensor, _ in self.buffers]
         devices = dict.fromkeys(tensor.device for tensor in tensors)
         # A model may have put itself on an accelerator that the loop knows nothing of.
@@ -109,7 +115,7 @@ class Inventory:
         return Device(next(accelerators, torch.device("cpu")), devices)
 
     def describe(self, call_devices: Mapping[int, str], default_device: str) -> Model:
-        """Taken after the step, when lazy modules have their types and shapes."""
+        """Returns the model as plain data. Call it after the step, when lazy modules have their types and shapes."""
         devices = dict(call_devices)
         devices.update((layer, device_text(tensor.device)) for _, tensor, layer in reversed(self.parameters))
         layers = []

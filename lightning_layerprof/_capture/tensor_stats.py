@@ -20,6 +20,8 @@ _TENSORS_FOR_HISTOGRAM = 4
 
 
 class TensorStats:
+    """Collects the statistics of each layer's weights, outputs and gradients during one sample."""
+
     def __init__(self) -> None:
         self._private = look_up(OWN_OPERATORS)
         self._counts: dict[tuple[int, int], int] = defaultdict(int)
@@ -27,6 +29,7 @@ class TensorStats:
         self._values: dict[tuple[int, int], list[torch.Tensor]] = defaultdict(list)
 
     def add(self, layer: int, kind: int, tensors: Iterable[torch.Tensor]) -> None:
+        """Adds tensors to a layer's statistics, and skips unreadable ones. `kind` is an index into `TENSOR_KINDS`."""
         with unobserved(self._private):
             for tensor in tensors:
                 local = local_part(tensor)
@@ -47,10 +50,12 @@ class TensorStats:
             self._moments[key].append(torch.stack([finite.sum().to(precise), kept.sum(), kept.dot(kept), low, high]))
 
     def clear(self) -> None:
+        """Frees the tensors that have been collected."""
         self._moments.clear()
         self._values.clear()
 
     def columns(self) -> Columns:
+        """Reads the moments from the device, and returns a table with a row for each layer and kind."""
         rows = []
         for key, moments in self._moments.items():
             finite, sums, squares, lows, highs = zip(*(part.tolist() for part in moments), strict=True)
@@ -62,6 +67,7 @@ class TensorStats:
         return {name: integers(column) if index < 4 else floats(column) for index, (name, column) in columns}
 
     def values(self, layer: int, kind: int) -> list[float]:
+        """Returns some finite values of a layer's tensors of one kind, for a histogram."""
         return [v for part in self._values.get((layer, kind), ()) for v in part.tolist() if math.isfinite(v)]
 
 
@@ -73,5 +79,5 @@ def _is_readable(tensor: torch.Tensor) -> bool:
 
 
 def _representable(value: float) -> float:
-    """JSON has no infinity."""
+    """Clamps infinity to the largest float, and turns NaN into 0, as JSON has neither."""
     return 0.0 if math.isnan(value) else max(-sys.float_info.max, min(sys.float_info.max, value))

@@ -18,10 +18,13 @@ _LINEARS = {"0": (512, 512, 0), "1": (2048, 4096, 0), "3": (256, 512, 0)}
 
 
 def plain(device: torch.device) -> Outcome:
+    """Checks the MACs of Linear layers in one forward and backward pass."""
     return _of_linears(device, lambda model, x: model(x).sum().backward(), _LINEARS)
 
 
 def accumulation(device: torch.device) -> Outcome:
+    """Checks the MACs of a step that accumulates the gradients of four passes."""
+
     def backward(model: nn.Sequential, x: torch.Tensor) -> None:
         for _ in range(4):
             model(x).sum().backward()
@@ -30,6 +33,8 @@ def accumulation(device: torch.device) -> Outcome:
 
 
 def checkpointing(device: torch.device, reentrant: bool) -> Outcome:
+    """Checks the MACs, recomputation included, under activation checkpointing."""
+
     def backward(model: nn.Sequential, x: torch.Tensor) -> None:
         hidden = checkpoint(lambda h: model[2](model[1](h)), model[0](x), use_reentrant=reentrant)
         model[3](hidden).sum().backward()
@@ -38,6 +43,8 @@ def checkpointing(device: torch.device, reentrant: bool) -> Outcome:
 
 
 def autocast(device: torch.device) -> Outcome:
+    """Checks that autocast leaves the MACs as they are."""
+
     def backward(model: nn.Sequential, x: torch.Tensor) -> None:
         with torch.autocast(device.type):
             output = model(x)
@@ -49,6 +56,7 @@ def autocast(device: torch.device) -> Outcome:
 
 
 def convolution(device: torch.device) -> Outcome:
+    """Checks the MACs of a plain and a grouped convolution."""
     model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.Conv2d(8, 8, 3, groups=4)).to(device)
     # Batch x output pixels x output channels x inputs of each: 4 x 64 x 8 x 27, and 4 x 36 x 8 x 18.
     by_hand = {"0": (55_296, 55_296, 0), "1": (20_736, 41_472, 0)}
@@ -56,11 +64,15 @@ def convolution(device: torch.device) -> Outcome:
 
 
 class _Attention(nn.Module):
+    """Runs self-attention without projections, as a layer of its own."""
+
     def forward(self, x: torch.Tensor) -> torch.Tensor:
+        """Returns the attention of `x` to itself."""
         return nn.functional.scaled_dot_product_attention(x, x, x)
 
 
 def attention(device: torch.device) -> Outcome:
+    """Checks the MACs of `scaled_dot_product_attention`."""
     model = nn.Sequential(nn.Linear(64, 64), _Attention()).to(device)
     # Two products of batch x heads x 16 x 16 tokens x 64 features.
     return _compare(Training(model, torch.randn(_BATCH, 2, 16, 64).to(device)), {"1": (262_144, 524_288, 0)})

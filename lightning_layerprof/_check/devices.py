@@ -10,7 +10,7 @@ import torch
 
 
 def choose(name: str | None) -> torch.device:
-    """The named device, or else the best one present."""
+    """Returns the named device, or else the best one present."""
     if name is None:
         best = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
         name = "cpu" if best is None else best.type
@@ -24,16 +24,18 @@ def choose(name: str | None) -> torch.device:
 
 
 def name_of(device: torch.device) -> str:
+    """Returns the device's product name, or the machine's architecture if torch has none."""
     module = torch.get_device_module(device)
     return str(module.get_device_name(device)) if hasattr(module, "get_device_name") else platform.machine()
 
 
 def has_kernel_times(device: torch.device) -> bool:
-    """Elsewhere the profile has the host's times."""
+    """Returns whether a profile on this device has the kernels' times, and not just the host's."""
     return device.type not in ("cpu", "mps", "xpu", "mtia", "hpu", "xla")
 
 
 def synchronize(device: torch.device) -> None:
+    """Waits until the device has finished its queued work."""
     if device.type == "mps":
         torch.mps.synchronize()
     else:
@@ -41,6 +43,7 @@ def synchronize(device: torch.device) -> None:
 
 
 def wall_ms(function: Callable[[], object], device: torch.device) -> float:
+    """Returns the wall time of one call, including the work that it queued on the device."""
     synchronize(device)
     began = time.perf_counter()
     function()
@@ -49,7 +52,10 @@ def wall_ms(function: Callable[[], object], device: torch.device) -> float:
 
 
 def event_ms(function: Callable[[], object], device: torch.device, runs: int = 5) -> float:
-    """The device's time for one run. A first run keeps it busy, so that it need not wait for the others' launches."""
+    """Returns the device's time for one run.
+
+    A first run keeps it busy, so that it need not wait for the others' launches.
+    """
     module = torch.get_device_module(device)
     start, end = module.Event(enable_timing=True), module.Event(enable_timing=True)
     with module.device(device):

@@ -25,6 +25,7 @@ _MOST_STEPS_A_SAMPLE = 5
 
 
 def same_weights(device: torch.device) -> Outcome:
+    """Checks that training gives bit-identical weights with and without the profiler."""
     plain = _trained(device, sampled=False)
     if plain != _trained(device, sampled=False):
         return not_applicable("two runs differ even without the profiler")
@@ -68,6 +69,7 @@ def step_time_after_a_sample(device: torch.device) -> Outcome:
 
 
 def sample_cost(device: torch.device) -> Outcome:
+    """Checks that taking a sample costs no more than a few ordinary steps."""
     return retried(partial(_sample_cost, device))
 
 

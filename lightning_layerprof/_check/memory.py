@@ -13,6 +13,7 @@ _TOLERANCE = 0.01
 
 
 def peak(device: torch.device) -> Outcome:
+    """Checks the profile's memory peak against `max_memory_allocated`."""
     allocator = torch.get_device_module(device)
     if not hasattr(allocator, "max_memory_allocated"):
         return not_applicable("this device's allocator keeps no peak")

@@ -10,6 +10,8 @@ _TRIES = 3
 
 
 class Verdict(enum.Enum):
+    """Lists the results that a check can have. The values are what is printed."""
+
     PASS = "pass"
     FAIL = "FAIL"
     UNCLEAR = "unclear"
@@ -17,6 +19,8 @@ class Verdict(enum.Enum):
 
 
 class Outcome(NamedTuple):
+    """Holds a check's verdict, and the figures behind it as text."""
+
     verdict: Verdict
     figures: str
 
@@ -39,13 +43,15 @@ def retried(measure: Callable[[], Outcome]) -> Outcome:
 
 
 def not_applicable(reason: str) -> Outcome:
+    """Returns the outcome of a check that cannot be made here."""
     return Outcome(Verdict.NOT_APPLICABLE, reason)
 
 
 def is_close(ours: float | None, reference: float, tolerance: float) -> bool:
+    """Returns whether `ours` is known, and within a relative tolerance of `reference`."""
     return ours is not None and abs(ours - reference) <= tolerance * reference
 
 
 def figure(value: float | None, unit: str = "", digits: int = 0) -> str:
-    """In full and in ASCII, since it may be pasted anywhere."""
+    """Formats a number in full and in ASCII, since it may be pasted anywhere."""
     return "unknown" if value is None else f"{value:,.{digits}f} {unit}".rstrip()

@@ -26,22 +26,27 @@ class _Delay(torch.autograd.Function):
 
     @staticmethod
     def forward(context: Any, x: torch.Tensor, sleep: Callable[[str], None]) -> torch.Tensor:
+        """Sleeps, and returns a copy of `x`."""
         context.sleep = sleep
         sleep("forward")
         return x.clone()
 
     @staticmethod
     def backward(context: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, None]:
+        """Sleeps, and passes the gradient on."""
         context.sleep("backward")
         return gradients[0], None
 
 
 class _Delayed(nn.Module):
+    """Acts as a layer of known duration, and keeps the time of each sleep in `slept_ms`."""
+
     def __init__(self) -> None:
         super().__init__()
         self.slept_ms: dict[str, list[float]] = {"forward": [], "backward": []}
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
+        """Returns a copy of `x` after the delay."""
         delayed: torch.Tensor = _Delay.apply(x, self._sleep)
         return delayed
 
@@ -52,16 +57,19 @@ class _Delayed(nn.Module):
 
 
 def layer_time(device: torch.device, phase: str) -> Outcome:
+    """Checks a layer's time in one phase against the device's events, or else against a known delay."""
     return retried(partial(_against_events if devices.has_kernel_times(device) else _against_delay, device, phase))
 
 
 def layer_time_by_events(device: torch.device) -> Outcome:
+    """Checks a layer's forward time under `cuda_events=True` against the device's events."""
     if not devices.has_kernel_times(device):
         return not_applicable(_NO_KERNELS)
     return retried(partial(_against_events, device, "forward", cuda_events=True))
 
 
 def kernel_coverage(device: torch.device) -> Outcome:
+    """Checks that the kernel of every launch was recorded."""
     if not devices.has_kernel_times(device):
         return not_applicable(_NO_KERNELS)
     found = Training(*heavy_model(device)).record().total("kernel_coverage")

@@ -25,6 +25,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Runs the command that the arguments name, and returns its exit code."""
     try:
         with held_back("stderr"), held_back("stdout"):
             options = _parser().parse_args(arguments)

@@ -11,10 +11,12 @@ _FAILED = 1
 
 
 def add_arguments(command: argparse.ArgumentParser) -> None:
+    """Adds the options of `layerprof check`."""
     command.add_argument("--device", metavar="D", help="such as cuda:1 or cpu; default: the best one present")
 
 
 def run(options: argparse.Namespace) -> int:
+    """Runs the checks, and returns 1 if any failed."""
     from .._check.report import run_checks  # It imports torch, which the other commands do without.
 
     say = held_back("stdout")(print)  # One line at a time.

@@ -13,6 +13,7 @@ HELP = "write a table, a report or a profile"
 
 
 def add_arguments(command: argparse.ArgumentParser) -> None:
+    """Adds the arguments of `layerprof export`."""
     command.add_argument("path", metavar="PATH", help=SOURCE)
     command.add_argument(
         "out",
@@ -24,6 +25,7 @@ def add_arguments(command: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
+    """Writes the table, report or profile that the options ask for, and returns the exit code."""
     if same_file(find_profiles(options.path)[0], options.out):
         raise ValueError(f"{options.out} is the file that is being read; name another")
     profile, out = open_profile(options.path), options.out.lower()

@@ -8,7 +8,7 @@ from .streams import complain
 
 
 def open_profile(path: str) -> Profile:
-    """Like `load`, and says on standard error which run it opened if the folder has several."""
+    """Loads a profile, and says on standard error which run it opened if the folder has several."""
     newest, *older = find_profiles(path)
     if older:
         complain(f"opened {newest}, the newest of {len(older) + 1} runs. The one before it is {older[0]}.")

@@ -10,6 +10,7 @@ HELP = "predict the memory peak at another batch size, or find what fits"
 
 
 def add_arguments(command: argparse.ArgumentParser) -> None:
+    """Adds the arguments of `layerprof plan`."""
     command.add_argument("path", metavar="PATH", help="a saved profile or a log folder")
     command.add_argument("--batch-size", type=int, metavar="N", help="default: the largest that fits, or the sampled")
     command.add_argument("--memory", metavar="SIZE", help="the budget, such as 24GiB")
@@ -18,6 +19,7 @@ def add_arguments(command: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
+    """Prints the plan, and returns the exit code."""
     names = ("batch_size", "memory", "checkpoint", "sampled_batch_size")
     open_profile(options.path).plan(**{name: getattr(options, name) for name in names}).show()
     return 0

@@ -15,6 +15,7 @@ _TABLE_OPTIONS = ("by", "step", "stat", "own", "columns", "top", "sort", "name",
 
 
 def add_table_options(command: argparse.ArgumentParser) -> None:
+    """Adds `--rank`, `--stage` and the options that choose a table's rows and columns."""
     command.add_argument("--rank", type=int, help="one rank; default: the mean of all")
     command.add_argument("--stage", choices=STAGES, help="default: train, or else the first that has samples")
     table = command.add_argument_group("table options")
@@ -31,10 +32,12 @@ def add_table_options(command: argparse.ArgumentParser) -> None:
 
 
 def wants_table(options: argparse.Namespace) -> bool:
+    """Returns whether any table option was given. `--rank` and `--stage` do not count."""
     return any(getattr(options, name) is not None for name in _TABLE_OPTIONS)
 
 
 def chosen_table(profile: Profile, options: argparse.Namespace) -> Table:
+    """Returns the table that the options describe."""
     by = options.by or "layer"
     which = {name: getattr(options, name) for name in ("rank", "step", "stage")}
     table = profile.table(by, inclusive=not options.own, stat=options.stat or "mean", **which)

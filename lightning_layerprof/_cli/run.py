@@ -24,6 +24,7 @@ _OWN_HELP = {"dirpath": f"Where the profile is saved. By default beside a Traine
 
 
 def add_arguments(command: argparse.ArgumentParser) -> None:
+    """Adds the arguments of `layerprof run`: a flag for each field of `Options`, and the script."""
     command.usage = "%(prog)s [options] (SCRIPT | -m MODULE) [ARGS ...]"
     command.allow_abbrev = False  # Or else the script's `--max` would be an ambiguous option of ours.
     helps = dict(re.findall(r"^\s+(\w+): (.+)$", Options.__doc__ or "", re.MULTILINE)) | _OWN_HELP
@@ -37,7 +38,7 @@ def add_arguments(command: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> NoReturn:
-    """Becomes the script's Python, which then is no different from one that the shell had started."""
+    """Replaces this process with a Python that runs the script, as if the shell had started it, and profiles it."""
     given = {field.name: getattr(options, field.name) for field in fields(Options) if field.name in options}
     checked = Options(**given)
     target = options.script[1:] if options.script[:1] == ["--"] else options.script
@@ -58,7 +59,7 @@ def run(options: argparse.Namespace) -> NoReturn:
 
 
 def _interpreter_flags() -> list[str]:
-    """Those before `-m lightning_layerprof`, such as the `-u` of torchrun."""
+    """Returns Python's flags before `-m lightning_layerprof`, such as the `-u` of torchrun."""
     flags = sys.orig_argv[1 : len(sys.orig_argv) - len(sys.argv)]
     if not flags or not re.fullmatch(r"-[a-zA-Z]*m", flags[-1]):
         return []

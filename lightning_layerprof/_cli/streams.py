@@ -15,6 +15,7 @@ BAD_INPUT = 2
 
 
 def complain(*lines: str) -> None:
+    """Prints a message to standard error, after the command's name."""
     if sys.stderr is not None:
         # If there is nowhere left to say it, the exit code still does.
         with contextlib.suppress(OSError), held_back("stderr"):
@@ -22,7 +23,7 @@ def complain(*lines: str) -> None:
 
 
 def write_utf8(text: str) -> None:
-    """For a document, whose encoding must not depend on the locale."""
+    """Prints a document as UTF-8, whatever the locale."""
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     print(text, end="")

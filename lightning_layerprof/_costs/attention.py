@@ -24,7 +24,7 @@ def _backward(forward: Cost) -> Cost:
     Role.PRODUCT,
 )
 def heads_first(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> Cost:
-    """(batch, heads, length, width). Grouped keys serve several query heads, so the query's heads count."""
+    """Counts attention on (batch, heads, length, width). Grouped keys serve several heads, so the query's count."""
     _require_dense(query)
     return _forward(math.prod(query[:-1]) * key[-2], query, value)
 
@@ -40,7 +40,7 @@ def heads_first_backward(_grad: Tensor, query: Tensor, key: Tensor, value: Tenso
 
 
 def _length_first(query: Tensor, key: Tensor, value: Tensor, offsets: Tensor | None) -> Cost:
-    """(batch, length, heads, width)."""
+    """Counts attention on (batch, length, heads, width)."""
     _require_dense(query, offsets)
     return _forward(math.prod(query[:-1]) * key[-3], query, value)
 

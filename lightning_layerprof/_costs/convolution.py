@@ -10,7 +10,7 @@ from .registry import Cost, Role, Tensor, counts
 
 
 def per_axis(values: int | Sequence[int], axes: int) -> list[int]:
-    """torch lets one number stand for all axes."""
+    """Returns a setting for each axis, as torch lets one number stand for all of them."""
     listed = [values] if isinstance(values, int) else list(values)
     return listed * axes if len(listed) == 1 else listed
 

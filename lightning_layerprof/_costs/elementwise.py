@@ -64,7 +64,7 @@ def two_operations(*arguments: Any) -> Cost:
 
 @counts("max min")
 def extreme(x: Tensor, other: Any = None, *_: Any) -> Cost:
-    """A reduction, or elementwise when given two tensors."""
+    """Counts a reduction, or an elementwise operation when given two tensors."""
     return Cost(other=_broadcast((x, other)))
 
 

@@ -15,14 +15,17 @@ def _transform(factor: float, sizes: Sequence[int], axes: list[int]) -> Cost:
 
 
 def complex_to_complex(x: Tensor, axes: list[int], *_: Any) -> Cost:
+    """Returns the cost of a complex transform along `axes`."""
     return _transform(5, x, axes)
 
 
 def real_to_complex(x: Tensor, axes: list[int], *_: Any) -> Cost:
+    """Returns the cost of a transform of real input along `axes`."""
     return _transform(2.5, x, axes)
 
 
 def complex_to_real(x: Tensor, axes: list[int], _normalization: int, last_size: int, *_: Any) -> Cost:
+    """Returns the cost of a transform with real output, whose last transformed axis has `last_size` points."""
     sizes = list(x)
     sizes[axes[-1]] = last_size  # The input has only half of the spectrum.
     return _transform(2.5, sizes, axes)

@@ -8,7 +8,10 @@ from .registry import Cost, Tensor, counts
 
 
 def _update(parameters: list[Tensor], operations: int, *options: Any, grad_scale: Tensor | None) -> Cost:
-    """Each option that is switched on costs one more operation for each element."""
+    """Returns the cost of updating the parameters.
+
+    Each option that is switched on costs one more operation for each element.
+    """
     if None in options:
         raise ValueError("the optimizer's settings were not recorded")
     operations += sum(map(bool, options)) + isinstance(grad_scale, Tensor)

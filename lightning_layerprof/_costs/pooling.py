@@ -57,7 +57,10 @@ def _interpolation(taps: int, x: Tensor, output_size: list[int], *_: Any) -> Cos
 
 
 def _antialiased(width: int, x: Tensor, other_size: list[int], *_: Any) -> Cost:
-    """The filter widens by as much as the image shrinks, so its taps go by the larger of the two sizes."""
+    """Returns the cost of antialiased resizing.
+
+    The filter widens by as much as the image shrinks, so its taps go by the larger of the two sizes.
+    """
     taps = math.prod(width * max(sizes) for sizes in zip(x[2:], other_size, strict=True))
     return Cost(other=2 * x[0] * x[1] * taps)
 

@@ -19,7 +19,7 @@ _PACKED = re.compile(r"quantized::(linear|conv(_transpose)?\dd)(_add)?(_relu|_le
 def packed_cost(
     name: str, arguments: Arguments, result_bytes: int, weights: Sequence[Sequence[int]] = ()
 ) -> Cost | None:
-    """Of a linear layer or a convolution. None for other operators, or in doubt.
+    """Returns the cost of a quantized linear layer or convolution, or None for other operators and in doubt.
 
     `weights` are the shapes of the layer's weight and bias. Without them only a linear layer can be counted, by the
     size of its result, and no bias is.

@@ -29,7 +29,7 @@ def one_layer_backward(x: Tensor, input_weight: Tensor, hidden_weight: Tensor, *
 
 
 def _stack(x: Tensor, weights: list[Tensor], weight_stride0: int, hidden_size: int) -> Cost:
-    """Every layer and direction at once. Each token meets each matrix once."""
+    """Returns the cost of all layers and directions at once. Each token meets each matrix once."""
     macs = sum(weight.numel() for weight in weights if weight.ndim == 2)
     units = len(weights) // weight_stride0 * hidden_size
     return Cost(_tokens(x) * macs, _tokens(x) * units * GATE_WORK[weights[0][0] // hidden_size])

@@ -15,37 +15,46 @@ _F = TypeVar("_F", bound=Callable[..., Any])
 
 
 class Tensor(tuple[int, ...]):
-    """What a formula knows of a tensor. It is its own shape, so `x[0]` and `x.shape[0]` both work."""
+    """Stands in for a tensor in a formula. It is its own shape, so `x[0]` and `x.shape[0]` both work."""
 
     dtype: str = "unknown"
     itemsize: int | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """Returns the sizes as a plain tuple."""
         return tuple(self)
 
     @property
     def ndim(self) -> int:
+        """Returns the number of dimensions."""
         return len(self)
 
     @property
     def is_complex(self) -> bool:
+        """Returns whether the dtype is complex."""
         return "complex" in self.dtype
 
     def numel(self) -> int:
+        """Returns the number of elements."""
         return math.prod(self)
 
 
 class Cost(NamedTuple):
+    """Holds the arithmetic of one call of an operator."""
+
     macs: int = 0
     other: int = 0  # Real arithmetic beyond the 2 x MACs.
 
     @property
     def flops(self) -> int:
+        """Returns 2 x MACs plus the other arithmetic."""
         return 2 * self.macs + self.other
 
 
 class Role(enum.Enum):
+    """Says what kind of work an operator does."""
+
     VIEW = enum.auto()  # Touches no data.
     MOVE = enum.auto()  # Copies, fills or gathers, without arithmetic.
     ARITHMETIC = enum.auto()
@@ -58,6 +67,8 @@ _LEAF_ROLES = (Role.VIEW, Role.MOVE, Role.ARITHMETIC)
 
 
 class Rule(NamedTuple):
+    """Says how an operator is counted: its role, and its formula if it has one."""
+
     role: Role
     formula: Formula | None = None
     needs_lists: bool = False  # Lists of integers are costly to fetch from the live profiler.
@@ -65,7 +76,7 @@ class Rule(NamedTuple):
 
     @property
     def is_leaf(self) -> bool:
-        """Whether the operators that it calls can never change its cost."""
+        """Returns whether the operators that it calls can never change its cost."""
         return self.role in _LEAF_ROLES and not self.needs_lists
 
 
@@ -75,6 +86,7 @@ _leaf_rules: dict[str, Rule] = {}
 
 
 def declare(names: str, rule: Rule) -> None:
+    """Registers a rule for the space-separated operators `names`. The default namespace is `aten`."""
     for name in names.split():
         _rules[name if "::" in name else f"aten::{name}"] = rule
 
@@ -100,12 +112,15 @@ def counts_as_leaf(name: str, role: Role = Role.ARITHMETIC, *, needs_lists: bool
 
 
 def leaf_rule(name: str) -> Rule | None:
-    """The rule for a composite that called nothing that computes, as `linear` does on MPS."""
+    """Returns the rule for a composite that called nothing that computes, as `linear` does on MPS."""
     return _leaf_rules.get(name)
 
 
 def _allowing_for_complex(formula: Formula) -> Formula:
-    """A complex multiply-add is one MAC and 8 FLOPs. Any other operation is done for both parts."""
+    """Wraps a formula so that it counts complex operands in real operations.
+
+    A complex multiply-add is one MAC and 8 FLOPs. Any other operation is done for both parts.
+    """
 
     def real_cost(*arguments: Any) -> Cost:
         cost = formula(*arguments)
@@ -118,6 +133,7 @@ def _allowing_for_complex(formula: Formula) -> Formula:
 
 @cache
 def rule_for(name: str) -> Rule:
+    """Returns an operator's rule. In-place and `_foreach_` forms use that of the plain operator."""
     if name in _rules:
         return _rules[name]
     if name.endswith("_") and name[:-1] in _rules:

@@ -9,6 +9,8 @@ from .registry import Arguments, Tensor
 
 
 class Traffic(NamedTuple):
+    """Holds the bytes that one call of an operator reads and writes."""
+
     read: int
     written: int | None = None  # None is the size of the results, as for any other operator.
 
@@ -25,7 +27,7 @@ def _elements(tensor: Tensor, count: int) -> int:
 
 
 def _slices(table: Tensor, axis: int, indices: Tensor) -> int:
-    """A slice that is looked up twice is read twice."""
+    """Returns the bytes of the slices that `indices` look up. One that is looked up twice counts twice."""
     size = table.numel() // max(table[axis], 1) if table else 1
     return _elements(table, indices.numel() * size)
 
@@ -49,7 +51,7 @@ def _gather(table: Tensor, _axis: int, indices: Tensor, *_: Any) -> Traffic:
 
 
 def _update(parameters: list[Tensor], gradients: list[Tensor], state: list[Any], grad_scale: Any) -> Traffic:
-    """Counters of steps and other single numbers are left out."""
+    """Returns the traffic of a fused optimizer step, without step counters and other single numbers."""
     updated = _bytes(parameters, *state)
     return Traffic(updated + _bytes(gradients), updated + _bytes(gradients) * isinstance(grad_scale, Tensor))
 
@@ -86,7 +88,7 @@ _FORMULAS: dict[str, Callable[..., Traffic]] = {
 
 
 def traffic_of(name: str, arguments: Arguments) -> Traffic | None:
-    """None if the general rule applies.
+    """Returns the traffic of an operator that has a special formula, or None if the general rule applies.
 
     Raises:
         ValueError: If it does not, and too little was recorded to say more.

@@ -14,6 +14,8 @@ SHARE_SUFFIX = "_share"
 
 
 class Column(NamedTuple):
+    """Describes a public column: its unit, and how it combines over layers."""
+
     unit: Unit
     reduction: Reduction = "none"
     """sum: adds up, over the tree too. own: adds up over a group, but a parent has only its own. max: a peak."""
@@ -70,14 +72,17 @@ CATALOGUE: dict[str, Column] = {
 
 
 def unit_of(column: str) -> Unit:
+    """Returns the unit of a column, which may be a `_share` column."""
     return "share" if column.endswith(SHARE_SUFFIX) else CATALOGUE[column].unit
 
 
 def is_numeric(column: str) -> bool:
+    """Returns whether a column holds numbers."""
     return unit_of(column) not in ("text", "shapes")
 
 
 def check_choice(what: str, value: object, choices: Iterable[object]) -> None:
+    """Raises a ValueError that suggests the closest choice if `value` is not in `choices`. `what` names the value."""
     allowed = list(choices)
     if value in allowed:
         return

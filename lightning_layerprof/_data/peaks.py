@@ -23,6 +23,7 @@ _PEAK_TFLOPS = (
 
 
 def peak_flops_of(device_name: str | None) -> float | None:
+    """Returns a GPU's published peak FLOP/s, or None for an unknown GPU or a slice of one."""
     words = set((device_name or "").upper().replace("-", " ").split())
     if "MIG" in words or any(re.fullmatch(r"\d+[ABCQ]", word) for word in words):
         return None  # A slice of a GPU, such as the virtual "GRID A100-4C".

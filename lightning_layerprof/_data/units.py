@@ -28,6 +28,7 @@ def _scaled(value: float, base: int, units: Sequence[str]) -> str:
 
 
 def duration(ms: float) -> str:
+    """Formats milliseconds in us, ms or s, such as "1.20 ms"."""
     if not ms:
         return "0 ms"
     if abs(ms) >= 999.5:
@@ -36,14 +37,17 @@ def duration(ms: float) -> str:
 
 
 def size(nbytes: float) -> str:
+    """Formats bytes in binary units, such as "1.50 GiB"."""
     return _scaled(nbytes, 1024, (" B", " KiB", " MiB", " GiB", " TiB"))
 
 
 def amount(count: float, unit: str = "") -> str:
+    """Formats a count with a decimal prefix, such as "1.50 M"."""
     return _scaled(count, 1000, [f" {prefix}{unit}".rstrip() for prefix in ("", *"kMGTPE")])
 
 
 def percent(share: float) -> str:
+    """Formats a share as a percentage. Rounding never makes it 0% or 100%."""
     if 0 < abs(share) < 0.0005:
         return "<0.1%"
     rounds_to_all = 0.995 <= share < 1
@@ -51,20 +55,23 @@ def percent(share: float) -> str:
 
 
 def shapes(value: Sequence[Any]) -> str:
-    """One shape, or a list of them."""
+    """Formats one shape, or a list of them, such as "4x8, 4"."""
     listed = value if isinstance(value, list) else [value]
     return ", ".join("x".join("*" if size < 0 else str(size) for size in shape) or "scalar" for shape in listed)
 
 
 def label(name: str) -> str:
-    """A user's text on one line. Control characters could command a terminal, so they are spelled out."""
+    """Returns a user's text on one line, with control characters spelled out, as they could command a terminal.
+
+    The empty name is the root's, and gives "(model)".
+    """
     if name.isprintable():
         return name or ROOT
     return "".join(ascii(c)[1:-1] if unicodedata.category(c) in ("Cc", "Cf", "Cs", "Zl", "Zp") else c for c in name)
 
 
 def readable(row: dict[str, Any], column: str) -> str:
-    """One cell. An estimate starts with ~, and a figure that lacks some of its parts with >."""
+    """Formats one cell. An estimate starts with ~, and a figure that lacks some of its parts with >."""
     value, unit = row[column], unit_of(column)
     if unit == "text":
         return "" if value is None else ", ".join(value) if isinstance(value, list) else label(str(value))

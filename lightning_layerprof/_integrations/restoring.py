@@ -15,6 +15,10 @@ from .._torch.modules import buffer_slots, children_of, parameters_of
 
 @contextlib.contextmanager
 def left_as_found(model: nn.Module, device: torch.device, train: bool | None, backward: bool) -> Iterator[None]:
+    """Restores the model's modes, buffers and gradients, and the random generators, when the block ends.
+
+    Inside the block, `train` sets the mode unless it is None, and `backward` says whether autograd is on.
+    """
     with contextlib.ExitStack() as restore:
         on_accelerator = device.type not in ("cpu", "meta")
         restore.enter_context(
@@ -44,7 +48,7 @@ def left_as_found(model: nn.Module, device: torch.device, train: bool | None, ba
 
 @contextlib.contextmanager
 def _on_copies_of_buffers(module: nn.Module, copies: dict[int, torch.Tensor]) -> Iterator[None]:
-    """So the real buffers keep their values and their version counts."""
+    """Swaps a module's buffers for copies, so that the real ones keep their values and their version counts."""
     slots = buffer_slots(module)
     originals = {name: buffer for name, buffer in slots.items() if not nn.parameter.is_lazy(buffer)}
     was_lazy = len(originals) < len(slots.keys())

@@ -13,13 +13,15 @@ _COUNTS = {"change_activation_bytes": "activations", "change_flops": "FLOPs"}
 
 
 class Digest(NamedTuple):
+    """Holds a comparison as a short table of text, with a note to go below it."""
+
     headings: list[str]  # The first two columns are text, and the others figures.
     rows: list[list[str]]
     note: str
 
 
 def digest(comparison: Grid) -> Digest:
-    """The step, and the layers in which something changed."""
+    """Returns the digest of a comparison: the step, and the layers in which something changed."""
     step, *listed = changed_rows(comparison)
     rows = [step, *listed[:_LISTED]]
     headings = {"name": "name", "status": "", "baseline_ms": "before", "total_ms": "after", "change": "change"}

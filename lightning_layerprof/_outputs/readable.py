@@ -31,7 +31,7 @@ _MAIN_COLUMNS = {
 
 
 def main_columns(grid: Grid) -> tuple[str, ...]:
-    """Those that were selected, or else as many as can be read at a glance."""
+    """Returns the selected columns, or else as many as can be read at a glance."""
     if grid.chosen is not None:
         return grid.chosen
     main = ["name", *_MAIN_COLUMNS[grid.by]]
@@ -42,29 +42,32 @@ def main_columns(grid: Grid) -> tuple[str, ...]:
 
 
 def text_rows(grid: Grid, columns: Sequence[str]) -> list[list[str]]:
+    """Returns these columns of each row as formatted text."""
     return [[units.readable(row, column) for column in columns] for row in grid.rows]
 
 
 def marks_legend(cells: Sequence[str]) -> str:
+    """Returns a sentence that explains the marks (~, > and ?) that occur in these cells."""
     meanings = {"~": "~ is an estimate", ">": "> lacks some parts", units.UNKNOWN: "? is unknown"}
     used = [meaning for mark, meaning in meanings.items() if any(cell.startswith(mark) for cell in cells)]
     return f"{', '.join(used)}." if used else ""
 
 
 def legend(grid: Grid, columns: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    """Returns the text below a table: its caption, how FLOPs are counted, and what its marks mean."""
     counts_arithmetic = rows and any(column.endswith(("macs", "flops")) for column in columns)
     marks = marks_legend([cell for row in rows for cell in row[1:]])
     return " ".join(filter(None, (grid.caption, units.CONVENTION if counts_arithmetic else "", marks)))
 
 
 def first_sentence(message: str) -> tuple[str, str]:
-    """A finding's evidence, and the rest of its message."""
+    """Splits a finding's message into its first sentence, which is the evidence, and the rest."""
     end = _SENTENCE_END.search(message)
     return (message[: end.start()], message[end.start() :]) if end else (message, "")
 
 
 def without_findings(analysis: Analysis) -> str:
-    """No rule has fired, which is not to say that nothing stands out."""
+    """Returns the line that is shown when there are no findings. It names the largest own cost."""
     rows = analysis.table("group").ranked("total_ms_share", 1, largest=True).rows
     if not rows:
         return "No findings."
@@ -73,6 +76,7 @@ def without_findings(analysis: Analysis) -> str:
 
 
 def about_ranks(analysis: Analysis) -> str:
+    """Returns a line on how long the ranks work and whether one straggles, or "" for a single rank."""
     spread = rank_spread(analysis.data)
     if spread is None:
         return ""
@@ -87,7 +91,7 @@ def about_ranks(analysis: Analysis) -> str:
 
 
 def operator_cells(op: LayerOp) -> tuple[str, ...]:
-    """Its name, phase, calls, time and FLOPs."""
+    """Returns an operator's name, phase, calls, time and FLOPs as text."""
     time = units.UNKNOWN if op.ms is None else "~" * op.shared + units.duration(op.ms)
     is_counted = op.op and op.phase in ("forward", "backward", "recompute")
     flops = "" if not is_counted else units.UNKNOWN if op.flops is None else units.amount(op.flops)

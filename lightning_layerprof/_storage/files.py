@@ -26,10 +26,11 @@ _URL = re.compile(r"(\w+::)*[A-Za-z][\w+.-]+://")
 
 
 class ProfileError(ValueError):
-    """A file that cannot be read as a profile. The message is one line and names the cause."""
+    """Signals that a file cannot be read as a profile. The message is one line and names the cause."""
 
 
 def is_remote(path: PathLike) -> bool:
+    """Returns whether a path is an fsspec URL, such as `s3://bucket/logs`."""
     return _URL.match(os.fspath(path)) is not None
 
 
@@ -40,6 +41,7 @@ def absolute(path: str) -> str:
 
 
 def join(folder: PathLike, name: str) -> str:
+    """Appends a name to a local folder or a URL."""
     return f"{os.fspath(folder).rstrip('/')}/{name}" if is_remote(folder) else os.path.join(folder, name)
 
 
@@ -59,7 +61,7 @@ def locate(path: PathLike) -> tuple[Any, str]:
 
 
 def _wraps_a_file(protocol: str) -> bool:
-    """As in `zip://inner.json::outer.zip`."""
+    """Returns whether a protocol reads from another file, as `zip` does in `zip://inner.json::outer.zip`."""
     import fsspec
 
     return "fo" in inspect.signature(fsspec.get_filesystem_class(protocol).__init__).parameters
@@ -72,6 +74,7 @@ def _is_local(filesystem: Any) -> bool:
 
 
 def same_file(one: PathLike, other: PathLike) -> bool:
+    """Returns whether two paths or URLs name one file. Local links are followed."""
     (filesystem, first), (other_filesystem, second) = locate(one), locate(other)
     if _is_local(filesystem) and _is_local(other_filesystem):
         return os.path.exists(first) and os.path.exists(second) and os.path.samefile(first, second)

@@ -16,7 +16,7 @@ MIN_SAMPLES_OF_SIDE = 2
 
 
 class History:
-    """One series of samples. When full it drops every second one, so the rest stay spread over the whole run.
+    """Keeps one series of samples. When full it drops every second one, so the rest stay spread over the whole run.
 
     The newest sample is always kept. What a sample has in common with the one before is stored once.
     """
@@ -27,6 +27,7 @@ class History:
         self.restore((), 0)
 
     def restore(self, samples: Iterable[Sample], taken: int) -> None:
+        """Replaces the samples. `taken` is how many the run has taken so far, dropped ones included."""
         self.samples: list[Sample] = []
         self._users: Counter[int] = Counter()
         self._numbers = 0
@@ -37,7 +38,10 @@ class History:
         self._newest_is_off_stride = False
 
     def add(self, sample: Sample, like: Sample | None = None) -> None:
-        """`like` is another rank's sample, which may have parts in common with it too."""
+        """Adds a sample, and thins the series if it is full.
+
+        `like` is another rank's sample to share equal parts with.
+        """
         for other in filter(None, (like, *self.samples[-1:])):
             sample = _sharing_with(other, sample)
         if self._newest_is_off_stride:
@@ -73,7 +77,7 @@ class History:
 
 
 def _parts(sample: Sample) -> Iterator[tuple[object, int]]:
-    """Everything that samples can share, with its size in numbers."""
+    """Yields everything that samples can share, with its size in numbers."""
     model = sample.model
     yield model, 8 * (len(model.layers) + len(model.parameters or ()))
     yield sample.ops, 4 * len(sample.ops)

@@ -17,6 +17,7 @@ from .modules import children_of, unwrap
 
 
 def checkpoint_layers(model: nn.Module, names: Sequence[str]) -> None:
+    """Replaces the `forward` of each named layer with a checkpointed one. An unknown name raises before any change."""
     for layer in [_find(model, name) for name in names]:
         if not isinstance(layer.forward, CheckpointedForward):
             layer.forward = CheckpointedForward(layer)
@@ -41,7 +42,10 @@ class CheckpointedForward:
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
-        """Under this name `inspect.signature` finds it, and libraries choose a model's arguments by that."""
+        """Returns the original `forward`.
+
+        `inspect.signature` follows this name, and libraries choose arguments by it.
+        """
         forward: Callable[..., Any] = self._replaced or type(self._layer).forward.__get__(self._layer)
         return forward
 
@@ -99,6 +103,7 @@ class _Buffers:
 
     @contextlib.contextmanager
     def put_back(self) -> Iterator[None]:
+        """Gives the layer copies of the saved buffers for the block, and its current ones again afterwards."""
         current = [getattr(module, name) for module, name, _ in self._slots]
         try:
             for module, name, before in self._slots:
@@ -114,5 +119,5 @@ def _snapshot(value: object) -> object:
 
 
 def _is_cache(value: object) -> bool:
-    """Of a Hugging Face model's keys and values, which it makes even in training."""
+    """Returns whether a value is a Hugging Face cache of keys and values, which a model makes even in training."""
     return isinstance(value, getattr(sys.modules.get("transformers.cache_utils"), "Cache", ()))

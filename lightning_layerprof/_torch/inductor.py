@@ -28,12 +28,16 @@ _NO_ARITHMETIC = ("clone", "copy", "_to_copy", "convert_element_type")
 
 
 def generated_modules() -> list[Any]:
+    """Returns the Python wrapper modules that Inductor has loaded in this process."""
     codecache = sys.modules.get("torch._inductor.codecache")
     return [module for module in codecache.PyCodeCache.modules if "call" in vars(module)] if codecache else []
 
 
 def annotate_new_code(patches: Patches) -> bool:
-    """Returns whether this torch has the places that we need."""
+    """Patches Inductor to annotate the code that it generates from now on.
+
+    Returns False if this torch lacks the hooks.
+    """
     private = look_up(FEATURE)
     backends = (private.BaseScheduling, private.CppScheduling, private.TritonScheduling)
     if not all("codegen_comment" in vars(kind) for kind in (private.ExternKernel, *backends)):
@@ -58,14 +62,17 @@ def _annotate_after(patches: Patches, kind: type, method: str, action: Callable[
 
 
 def _extend_cache_key(details: Any, gm: Any, *_: Any, **__: Any) -> None:
-    """Two models with one graph but other names must not share annotated code, nor may code without the lines."""
+    """Adds the layers' names to Inductor's cache key.
+
+    Two models with one graph but other names must not share annotated code, nor may code without the lines.
+    """
     graphs = [module for module in gm.modules() if isinstance(module, torch.fx.GraphModule)]
     stacks = [call[1:] for graph in graphs for node in graph.graph.nodes for call in _stack(node)]
     details.layerprof = repr((LISTENER, stacks))
 
 
 def _stack(node: Any) -> Iterator[tuple[str, str, str, str]]:
-    """The calls that were open when `node` was traced, outermost first: a key, the variable, the path, the type."""
+    """Yields the calls that were open when `node` was traced, outermost first: key, variable, path and type."""
     stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack") or {}
     for key, (source, kind) in stack.items():
         name = type_name(kind) if isinstance(kind, type) else str(kind).rpartition(".")[2]
@@ -74,7 +81,7 @@ def _stack(node: Any) -> Iterator[tuple[str, str, str, str]]:
 
 
 def split_source(source: str) -> tuple[str, str]:
-    """From Dynamo's spelling, such as `L['self']._modules['layers'][0].mlp`, the variable and `layers.0.mlp`."""
+    """Splits Dynamo's source, such as `L['self']._modules['layers'][0].mlp`, into the variable and `layers.0.mlp`."""
     # A slice from the start keeps its items' numbers. Any other leaves a part that matches no layer.
     plain = re.sub(r"slice\((None|0), [^,]*, (None|1)\)|getattr\(", " ", source).split("@")[0]
     # Lightning compiles a bound `forward`, and Dynamo then finds the module again through that.
@@ -86,7 +93,7 @@ def split_source(source: str) -> tuple[str, str]:
 
 @dataclass
 class _Graph:
-    """What has been written of one graph into one wrapper."""
+    """Tracks what has been written of one graph into one wrapper."""
 
     variable: str
     calls: dict[str, int] = field(default_factory=dict)
@@ -101,7 +108,10 @@ def _annotate_operator(kernel: Any, *_: Any, **__: Any) -> None:
 
 
 def _owner_of_product(node: Any) -> Any:
-    """Inductor merges an addition into a product, and the result keeps the addition's place in the model."""
+    """Returns the node whose layer a matrix product belongs to.
+
+    Inductor merges an addition into a product, and the result keeps the addition's place in the model.
+    """
     if _op_name(node) != "addmm" or _op_name(node.meta.get("original_aten")) == "addmm":
         return node
     weights = [argument for argument in node.args[1:] if _op_name(argument) == "permute" and any(_stack(argument))]
@@ -170,7 +180,10 @@ def _value(node: Any) -> Any:
 
 
 def _elements(node: Any) -> Any:
-    """As a symbolic expression if the graph has dynamic shapes. Arithmetic on those adds no guards."""
+    """Returns the number of elements in a node's result.
+
+    It is a symbolic expression if the graph has dynamic shapes. Arithmetic on those adds no guards.
+    """
     value = _value(node)
     return _plain(value.numel()) if isinstance(value, torch.Tensor) else 0
 
@@ -180,7 +193,7 @@ def _plain(size: Any) -> Any:
 
 
 def _work(node: Any, in_template: bool) -> tuple[Any, Any, Any]:
-    """The elements that a node handles, its MACs and its other arithmetic."""
+    """Returns the elements that a node handles, its MACs and its other arithmetic."""
     name, elements = _op_name(node), _elements(node)
     if in_template and name in _PRODUCTS:
         return elements, elements * _plain(_value(node.args[-1]).shape[-2]), 0

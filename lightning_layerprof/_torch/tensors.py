@@ -20,18 +20,22 @@ OWN_OPERATORS = "own operators"
 
 
 def local_part(tensor: torch.Tensor) -> torch.Tensor | None:
-    """This rank's shard of a DTensor. A lazy module's tensor has none yet."""
+    """Returns this rank's shard of a DTensor, None for a lazy module's uninitialized tensor, or else the tensor."""
     if type(tensor) in PLAIN_TENSORS:
         return tensor
     return None if nn.parameter.is_lazy(tensor) else getattr(tensor, "_local_tensor", tensor)
 
 
 def identity_of(tensor: torch.Tensor) -> int:
-    """What the profiler reports as an operand's `impl_ptr`. Without it, the address of its storage must do."""
+    """Returns what torch's profiler reports as an operand's `impl_ptr`, or -1.
+
+    Without it, the address of the tensor's storage must do.
+    """
     return getattr(tensor, "_cdata", -1)
 
 
 def bytes_of(tensor: torch.Tensor) -> int:
+    """Returns the bytes of a tensor's elements on this rank, with the indices of a sparse one."""
     local = local_part(tensor)
     if local is None:
         return 0
@@ -42,13 +46,13 @@ def bytes_of(tensor: torch.Tensor) -> int:
 
 @contextlib.contextmanager
 def unobserved(private: Any) -> Iterator[None]:
-    """Operators in here reach neither autograd nor a mode, such as selective checkpointing's."""
+    """Hides the block's operators from autograd and from modes, such as that of selective checkpointing."""
     with torch.no_grad(), private.disable_current_modes(), private.DisableTorchFunction():
         yield
 
 
 def map_tensors(function: Callable[[torch.Tensor], torch.Tensor], nested: _T) -> _T:
-    """Through dataclasses too, which are copied if they hold a tensor."""
+    """Applies `function` to each tensor in a nested structure. A dataclass is copied if a tensor in it is replaced."""
     try:
         trees = look_up("copied inputs")
     except MissingNameError:

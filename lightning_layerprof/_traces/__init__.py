@@ -1,1 +1,1 @@
-"""Trace files to events."""
+"""Turns trace files into events."""

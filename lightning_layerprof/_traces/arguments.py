@@ -52,13 +52,15 @@ def _scalar(text: str) -> Any:
 
 
 class TraceArguments:
+    """Parses the arguments of a trace's operators, in order of time, and notes whether it saw shapes and values."""
+
     def __init__(self) -> None:
         # A trace gives no type for a list of tensors. They nearly always have that of the floats used just before.
         self._latest_float = _element("float")
         self.saw_shapes = self.saw_values = False
 
     def __call__(self, fields: dict[str, Any]) -> Operands | None:
-        """None if they were not recorded, or cannot be read."""
+        """Returns the operands in an event's `args`, or None if they were not recorded or cannot be read."""
         shapes = fields.get("Input Dims", fields.get("Input dims"))  # The second is torch 1.8's, which has no types.
         if shapes is None:
             return None
@@ -91,5 +93,8 @@ class TraceArguments:
 
 
 class _Unsized(Tensor):
+    """Stands in for a list of tensors whose sizes the trace lacks."""
+
     def numel(self) -> int:
+        """Raises ValueError, so that the operator's cost is unknown and not wrong."""
         raise ValueError("the trace has no sizes for this list of tensors")

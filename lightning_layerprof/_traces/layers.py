@@ -12,6 +12,8 @@ _LIGHTNING = "[pl][module]"  # Then "torch.nn.modules.linear.Linear: head.0".
 
 
 class TraceLayers:
+    """Rebuilds a model's layers from torch's or Lightning's module ranges. It is falsy if the trace has none."""
+
     def __init__(self, names: set[str]) -> None:
         # Lightning's ranges have the real names, so they win where a trace has both.
         present = (prefix for prefix in (_LIGHTNING, _TORCH) if any(name.startswith(prefix) for name in names))
@@ -23,6 +25,7 @@ class TraceLayers:
         return self._prefix is not None
 
     def is_layer(self, name: str) -> bool:
+        """Returns whether an event's name is that of a module range."""
         return self._prefix is not None and name.startswith(self._prefix)
 
     def name_calls(self, spans: list[AnySpan]) -> Model:

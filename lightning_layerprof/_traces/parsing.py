@@ -26,12 +26,16 @@ _ACTION = "[pl][profile]"
 
 
 class Step(NamedTuple):
+    """Holds the number of one step of a trace, and its start and end in nanoseconds."""
+
     number: int
     start: int
     end: int
 
 
 class ParsedTrace:
+    """Sorts a trace's raw events into spans, allocations and kernels, and notes those that it cannot use."""
+
     def __init__(self, listed: list[Any]) -> None:
         self.spans: list[AnySpan] = []
         self.allocations: list[Allocation] = []
@@ -130,7 +134,7 @@ class ParsedTrace:
 
 
 def _is_node(span: AnySpan, forward_thread: int | None) -> bool:
-    """Before torch 1.10 no range of the engine's lies around a backward node."""
+    """Returns whether a range is a backward node. Before torch 1.10 no range of the engine's lies around one."""
     is_numbered = span.sequence >= 0 or span.name.endswith("AccumulateGrad")
     return is_numbered and (forward_thread is not None or _BARE_NODE.fullmatch(span.name) is not None)
 

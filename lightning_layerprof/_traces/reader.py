@@ -24,12 +24,14 @@ _NEIGHBOURS = 2  # The steps on each side whose kernels may run beside a step's 
 
 
 def is_trace(document: object) -> bool:
+    """Returns whether parsed JSON looks like a Chrome trace."""
     if isinstance(document, list):
         return any(isinstance(event, dict) and "ph" in event for event in document)
     return isinstance(document, dict) and isinstance(document.get("traceEvents"), list)
 
 
 def read_trace(document: dict[str, Any] | list[Any], source: str) -> ProfileData:
+    """Returns a profile with a sample for each step of a trace. `source` names the file in a ProfileError."""
     document = {"traceEvents": document} if isinstance(document, list) else document
     parsed, rank, name = ParsedTrace(document["traceEvents"]), 0, None
     if not parsed.kernels and not any(span.kind == OP for span in parsed.spans):
@@ -80,6 +82,8 @@ def _about_rest(parsed: ParsedTrace) -> str:
 
 
 class _Trace:
+    """Works out the device of a parsed trace, and splits its events into steps."""
+
     def __init__(self, parsed: ParsedTrace) -> None:
         self._parsed = parsed
         launches = [span for span in parsed.spans if span.kind == events.LAUNCH]
@@ -98,6 +102,7 @@ class _Trace:
         self._has_operators = any(span.kind == OP for span in parsed.spans)
 
     def notes(self) -> tuple[str, ...]:
+        """Returns the notes that tell the user what the trace lacks or what was left out."""
         parsed = self._parsed
         missing = {
             "The trace has no operators: record it with ProfilerActivity.CPU too.": not self._has_operators,
@@ -126,7 +131,10 @@ class _Trace:
         return max(busiest, key=lambda thread: (forward[thread], busiest[thread]), default=0)
 
     def _resolve_forward_threads(self) -> None:
-        """A node names its forward thread by a number of torch's that no forward operator carries. So vote."""
+        """Finds each backward node's forward thread, by a vote among the operators with the same sequence numbers.
+
+        A node names that thread by a number of torch's that no forward operator carries.
+        """
         shown: dict[int, set[int]] = defaultdict(set)
         for span in self.spans:
             if span.kind in (OP, events.FUNCTION) and span.sequence >= 0:
@@ -152,6 +160,7 @@ class _Trace:
         return [Step(number, *edges[number : number + 2]) for number in range(len(edges) - 1)]
 
     def recordings(self) -> Iterator[tuple[int, Recording]]:
+        """Yields the number and the recording of each step."""
         self._resolve_forward_threads()
         steps, main = self._steps(), self._main_thread()
         later_starts = [step.start for step in steps[1:]]

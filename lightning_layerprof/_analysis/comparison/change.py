@@ -19,12 +19,17 @@ _LEAST_TOLERANCE_MS = 0.25
 
 
 class MachineSlowdowns(NamedTuple):
+    """Holds how much the machine may have slowed the new run, and how much the baseline."""
+
     new: MachineSlowdown
     old: MachineSlowdown
 
 
 def change_of(new: Side, old: Side, machine: MachineSlowdowns, step_ms: float | None) -> Row:
-    """`step_ms` is the baseline's step, or None for the step itself."""
+    """Returns one row of a comparison: the change in time and counts, its noise, and a status such as `slower`.
+
+    `step_ms` is the time of the baseline's step, or None if the row is the step itself.
+    """
     # What only one side could not count would pass for a change.
     one_sided = new.incomplete ^ old.incomplete if new.ran.any() and old.ran.any() else ()
     counts = {c: math.nan if COUNTS[c] in one_sided else new.counts[c] - old.counts[c] for c in COUNTS}
@@ -68,7 +73,7 @@ def change_of(new: Side, old: Side, machine: MachineSlowdowns, step_ms: float | 
 
 
 def _comparable_times(new: Side, old: Side) -> tuple[Array, Array, float]:
-    """The times of the steps in which it ran, and the share of all steps that they stand for."""
+    """Returns both sides' times of the steps in which the row ran, and the share of all steps that they stand for."""
     if not len(new.ran) or not len(old.ran) or (new.ran.all() and old.ran.all()):
         return new.times, old.times, 1
     if not (new.ran.any() or old.ran.any()) or rates_differ(new.ran, old.ran):
@@ -83,7 +88,10 @@ def _median(times: Array, side: Side) -> float:
 
 
 def _tolerance(after: float, before: float, does_other_work: bool, step_ms: float | None, rate: float) -> float:
-    """The machine's own speed differs from run to run, which no single run's spread shows."""
+    """Returns the largest change, in milliseconds, that still counts as no change.
+
+    The machine's own speed differs from run to run, which no single run's spread shows.
+    """
     if does_other_work:
         least = 0.1 * before
     elif step_ms is None:

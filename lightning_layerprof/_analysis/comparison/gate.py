@@ -1,4 +1,4 @@
-"""Holds a comparison against the limits that CI has set."""
+"""Checks a comparison against the limits that CI has set."""
 
 from __future__ import annotations
 
@@ -14,6 +14,8 @@ _NAMED = 5
 
 
 class Verdict(NamedTuple):
+    """Holds the result of checking time or memory against its threshold."""
+
     check: Literal["time", "memory"]
     threshold_percent: float
     # `unclear` is too noisy to say, and `unknown` was not measured, or is a slowdown that is not confirmed.
@@ -23,12 +25,14 @@ class Verdict(NamedTuple):
 
     @property
     def message(self) -> str:
+        """Returns the reason, followed by the first few layers that are to blame."""
         more = f" and {len(self.names) - _NAMED} more" if len(self.names) > _NAMED else ""
         listed = ", ".join(map(units.label, self.names[:_NAMED]))
         return f"{self.reason}: {listed}{more}" if listed else self.reason
 
 
 def judge(grid: Grid, time_percent: float | None, memory_percent: float | None) -> list[Verdict]:
+    """Returns a verdict on a comparison for each threshold that is given."""
     checks = ((_time, time_percent), (_memory, memory_percent))
     return [check(grid, percent) for check, percent in checks if percent is not None]
 
@@ -66,7 +70,10 @@ def _memory(grid: Grid, percent: float) -> Verdict:
 
 
 def _groups_above(limit: float, rows: Iterable[Row], amount: Callable[[Row], float]) -> tuple[str, ...]:
-    """Repeated layers count together, and go by their group's name if several contribute. The step comes last."""
+    """Returns the names of the layers whose `amount` exceeds `limit`, the largest first.
+
+    Repeated layers count together, and go by their group's name if several contribute. The step comes last.
+    """
     groups: dict[str | None, list[Row]] = defaultdict(list)
     for row in filter(amount, rows):
         groups[row["_group"]].append(row)

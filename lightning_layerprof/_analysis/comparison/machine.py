@@ -1,4 +1,4 @@
-"""How much of a difference between two runs may be the machine's doing."""
+"""Estimates how much of a difference between two runs the machine may have caused."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _JITTER_PERCENT = 3  # Of a CPU. In a step that mostly waits, so little would ma
 
 
 class MachineSlowdown(NamedTuple):
-    """How many times as long the machine may have made one run's work, against another's."""
+    """Holds the factors by which the machine may have slowed one run's work, compared with another run's."""
 
     speed: float = 1  # By running it more slowly.
     sharing: float = 1  # By running something else in between.
@@ -25,10 +25,11 @@ class MachineSlowdown(NamedTuple):
 
     @property
     def of_step(self) -> float:
+        """Returns the factor for the whole step."""
         return self.speed * self.sharing
 
     def of_layer(self, rest: Array, usual_rest: Array) -> float:
-        """Given the times of the rest of the step, in this run and in the other.
+        """Returns the factor for one layer, given the times of the rest of the step in this run and in the other.
 
         A layer that waits lowers the CPU share just as a neighbour does, but only a neighbour slows the rest too.
         """
@@ -41,7 +42,7 @@ class MachineSlowdown(NamedTuple):
 
 
 def machine_slowdown(run: Analysis, other: Analysis) -> MachineSlowdown:
-    """The one place that reads the machine's state."""
+    """Estimates how much the machine may have slowed `run` against `other`. Nothing else reads the machine's state."""
     share, usual = (side.total("cpu_percent", "median") for side in (run, other))
     if not share or not usual:
         return MachineSlowdown()
@@ -53,7 +54,7 @@ def machine_slowdown(run: Analysis, other: Analysis) -> MachineSlowdown:
 
 
 def _common_slowdown(run: Analysis, other: Analysis) -> float:
-    """What most layers, and most of the time, have in common although the work is the same."""
+    """Returns the slowdown that most layers, and most of the time, have in common although the work is the same."""
     flops, usual_flops = (known(side.step.reduced("_model_flops", "median")[0]) for side in (run, other))
     if run.data.run.device != "cpu" or flops != usual_flops:
         return 1

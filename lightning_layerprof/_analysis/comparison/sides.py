@@ -20,7 +20,7 @@ COUNTS = {
 
 
 class Side(NamedTuple):
-    """One row of one profile. The arrays have a value for each step in which its time is known."""
+    """Holds one row of one profile. The arrays have a value for each step in which its time is known."""
 
     times: Array
     rest: Array  # The time of everything else.
@@ -33,12 +33,12 @@ UNKNOWN = Side(np.empty(0), np.empty(0), np.empty(0, bool), dict.fromkeys(COUNTS
 
 
 def absent(step: Side) -> Side:
-    """Of a layer that this profile lacks."""
+    """Returns the side of a layer that a profile lacks, given the side of that profile's whole step."""
     return Side(np.zeros_like(step.times), step.times, np.zeros_like(step.ran), dict.fromkeys(COUNTS, 0.0))
 
 
 def sides(cube: Cube, merged: Mapping[str, str]) -> dict[str, Side]:
-    """`merged` names the row that a layer is added to."""
+    """Returns the side of each row by its name. `merged` maps a layer to the row that it is added to."""
     members = defaultdict(list)
     for index, row in enumerate(cube.labels):
         members[merged.get(row["name"], row["name"])].append(index)

@@ -23,6 +23,7 @@ _NOTABLE_SLOWDOWN = 1.15
 
 
 def compare(current: Analysis, baseline: Analysis) -> Grid:
+    """Returns the change of each layer since `baseline`, the largest real changes first, and last the step's."""
     for what, analysis in (("The profile", current), ("The baseline", baseline)):
         if not analysis.samples:
             raise ValueError(f"{what} has no samples to compare")
@@ -75,7 +76,7 @@ def compare(current: Analysis, baseline: Analysis) -> Grid:
 
 
 def _resolve_unclear_step(step: Row, layers: list[Row]) -> None:
-    """A step that the machine's state leaves in doubt has changed if its layers certainly have."""
+    """Marks an unclear step as slower or faster if its layers have certainly changed by enough."""
     if step["status"] != "unclear" or step["noise_ms"] is None or abs(step["change_ms"]) <= step["tolerance_ms"]:
         return
     certain = sum(row["_rate"] * row["_certain_ms"] for row in layers if row["status"] not in _UNDECIDED)
@@ -84,13 +85,13 @@ def _resolve_unclear_step(step: Row, layers: list[Row]) -> None:
 
 
 def _fully_traced(analysis: Analysis) -> Analysis:
-    """Without the samples that lost kernels, if enough are left."""
+    """Returns the analysis without the samples that lost kernels, if enough are left."""
     data = replace(analysis.data, samples=tuple(s for s in analysis.samples if not s.facts.lost_launches))
     return Analysis(data) if len(data.samples) < len(analysis.samples) and len(data.steps) >= MIN_SAMPLES else analysis
 
 
 def _visible_ancestors(current: Analysis, baseline: Analysis) -> dict[str, str]:
-    """For each layer that ran out of sight in either profile, the layer that has its costs."""
+    """Maps each layer that either profile could not see to the ancestor that has its costs."""
     hidden = dict.fromkeys(
         sample.model.layers[index].name
         for sample in (*current.samples, *baseline.samples)
@@ -105,7 +106,7 @@ def _visible_ancestors(current: Analysis, baseline: Analysis) -> dict[str, str]:
 
 
 def changed_rows(grid: Grid) -> list[Row]:
-    """The step, then the layers in which something changed, or may have."""
+    """Returns the step's row, and then those of the layers in which something changed, or may have."""
     *layers, step = grid.rows
 
     def changed(row: Row) -> bool:

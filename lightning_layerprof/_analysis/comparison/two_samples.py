@@ -15,7 +15,7 @@ _MOST_VALUES = 128  # A side. The work grows with the square.
 
 
 def least_shift(new: Array, old: Array) -> float:
-    """The lower end of the Hodges-Lehmann interval: the least `new - old` that the Mann-Whitney test does not reject.
+    """Returns the least `new - old` that the Mann-Whitney test does not reject: the Hodges-Lehmann lower bound.
 
     Under 6 values a side cannot reach 99%. They give their widest interval, which has 90% with 3 a side.
     """
@@ -27,7 +27,7 @@ def least_shift(new: Array, old: Array) -> float:
 
 
 def least_lead(slow: Array, fast: Array) -> float:
-    """The least `slow - fast` that the precedence test does not reject: how far the fastest values are ahead.
+    """Returns the least `slow - fast` that the precedence test does not reject: the lead of the fastest values.
 
     A busy machine only adds time, so this sees a change through outliers that would hide it from `least_shift`.
     """
@@ -40,7 +40,7 @@ def least_lead(slow: Array, fast: Array) -> float:
 
 
 def rates_differ(new: Array, old: Array) -> bool:
-    """Whether one of two series of truth values is true more often."""
+    """Returns whether one of two series of truth values is true more often."""
     pooled = (new.sum() + old.sum()) / (len(new) + len(old))
     deviation = math.sqrt(pooled * (1 - pooled) * (1 / len(new) + 1 / len(old)))
     gap = abs(new.mean() - old.mean())

@@ -23,7 +23,7 @@ _STEPS = 3
 
 
 class _Pool:
-    """Segments and their free blocks. Sizes are multiples of 512 bytes, and a block is `(size, address)`."""
+    """Holds segments and their free blocks. Sizes are multiples of 512 bytes, and a block is `(size, address)`."""
 
     def __init__(self, largest_unsplit_rest: int) -> None:
         self._largest_unsplit_rest = largest_unsplit_rest
@@ -62,6 +62,7 @@ class _Pool:
         insort(free, merged)
 
     def add_segment(self, size: int) -> None:
+        """Adds a segment of `size` bytes, as one free block."""
         segment = (size, self._next_address)
         self._next_address += size + _BLOCK_UNIT  # The gap keeps blocks of different segments from merging.
         self._segments.add(segment)
@@ -78,6 +79,8 @@ class _Pool:
 
 
 class _Allocator:
+    """Simulates the allocator's small and large pools, and tracks the peak of reserved bytes."""
+
     def __init__(self, limit: int | None) -> None:
         self.small, self.large = _Pool(0), _Pool(_LARGEST_SMALL_BLOCK)
         self.peak = self.segments_made = self._reserved = 0

@@ -74,7 +74,7 @@ class Search:
         return float(self._cost[layers].sum())
 
     def _cuts(self) -> Iterator[list[int]]:
-        """Layers of which none lies in another, the best first."""
+        """Yields a list of layers for each size limit, the best layer first. No layer in a list lies inside another."""
         sizes = np.unique(np.ceil(2 * np.log2(self._size[self._saving > 0])))[::-1]
         caps = 2 ** (sizes[np.unique(np.linspace(0, len(sizes) - 1, _MOST_CUTS).astype(int))] / 2) if len(sizes) else ()
         for cap in caps:
@@ -86,7 +86,10 @@ class Search:
             yield sorted(cut, key=lambda layer: self._cost[layer] / self._saving[layer])
 
     def _pruned(self, layers: list[int], suffices: Callable[[list[int]], bool]) -> list[int]:
-        """The last one taken may make others needless, and one that runs after the peak never helped."""
+        """Returns `layers` without those that are not needed.
+
+        The last one taken may make others needless, and one that runs after the peak never helped.
+        """
         latest, dearest = sorted(layers, reverse=True), sorted(layers, key=lambda layer: -self._cost[layer])
         for layer in dict.fromkeys([*latest[: _MOST_REMOVALS // 4], *dearest][:_MOST_REMOVALS]):
             if suffices(rest := [other for other in layers if other != layer]):

@@ -1,1 +1,1 @@
-"""Samples to rows of figures."""
+"""Turns samples into rows of figures."""

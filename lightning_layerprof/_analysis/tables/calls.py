@@ -15,10 +15,12 @@ from .layers import RowSources, shapes_at
 
 
 def called_alike(sample: Sample) -> Hashable:
+    """Returns a key that is equal for samples with the same model and the same sequence of calls."""
     return id(sample.model), id(sample.calls["layer"]), id(sample.calls["parent"])
 
 
 def call_cube(samples: list[Sample], inclusive: bool) -> Cube:
+    """Returns a cube with a row for each forward call. The samples must have the same `called_alike` key."""
     latest = max(samples, key=lambda sample: sample.step)
     parents = latest.calls["parent"]
     seen: Counter[int] = Counter()

@@ -51,7 +51,7 @@ STATS: dict[str, Callable[[Array], Any]] = {
 
 
 def reduce(values: Array, stat: str) -> Array:
-    """Over the first axis. NaN is unknown: it is passed over, and results only if nothing is known."""
+    """Reduces the first axis with `stat`. NaN means unknown: it is skipped, and results only if nothing is known."""
     if not len(values):
         return np.full(values.shape[1:], np.nan)
     if len(values) == 1 and stat != "std":
@@ -62,17 +62,23 @@ def reduce(values: Array, stat: str) -> Array:
 
 
 def ratio(above: Array, below: Array) -> Array:
+    """Divides elementwise, and gives NaN where `below` is not positive."""
     result: Array = np.divide(above, below, out=np.full(np.shape(above), np.nan), where=np.asarray(below) > 0)
     return result
 
 
 def known(value: Any) -> float | None:
+    """Returns `value` as a float, or None if it is None or NaN."""
     return None if value is None or value != value else float(value)
 
 
 @dataclass
 class Cube:
-    """Each array of `values` has a line per sample and a column per key. Names with a leading _ stay internal."""
+    """Holds a table's figures for every sample, before they are reduced over ranks and steps.
+
+    A key identifies a row of the table. `values` maps each column's name to an array of shape (samples, keys). Names
+    with a leading _ stay internal.
+    """
 
     samples: Sequence[Sample]
     keys: list[Hashable]
@@ -82,10 +88,11 @@ class Cube:
     incomplete: dict[str, Array] = field(default_factory=dict)
 
     def by_step(self, column: str) -> Array:
-        """A line per step, in order, with the ranks averaged."""
+        """Returns a column as an array of shape (steps, keys), in step order and with the ranks averaged."""
         return self._over_ranks(self.values[column])
 
     def reduced(self, column: str, stat: str = "mean") -> Array:
+        """Returns a column with one value per key: averaged over the ranks, and then reduced over the steps."""
         values = self.values[column]
         if column in _DENOMINATORS and stat in ("mean", "sum") and len(values) > 1:
             weights = np.where(np.isnan(values), np.nan, self.values[_DENOMINATORS[column]])
@@ -93,7 +100,7 @@ class Cube:
         return reduce(self._over_ranks(values), stat)
 
     def part(self, positions: Sequence[int], columns: Container[str] | None = None) -> Cube:
-        """With only the keys at these positions. `columns` must be none of the ratios."""
+        """Returns a cube with only the keys at `positions`, and only `columns` if given. Those must not be ratios."""
         chosen = np.array(positions, dtype=int)
         values, estimated, incomplete = (
             {name: array[..., chosen] for name, array in arrays.items() if columns is None or name in columns}
@@ -116,7 +123,10 @@ class Cube:
 
     @cached_property
     def _lines_by_rank(self) -> list[Array]:
-        """For each step, the rank's nearest sample. Ranks keep different steps, and each must weigh the same."""
+        """Returns, for each rank, the position of its sample nearest to each step.
+
+        Ranks keep different steps, and each must weigh the same.
+        """
         steps, ranks = np.array([(sample.step, sample.rank) for sample in self.samples], dtype=np.int64).T
         distinct, found = np.unique(steps), []
         for rank in np.unique(ranks):
@@ -127,13 +137,14 @@ class Cube:
 
 
 def stacked(samples: Sequence[Sample], table: str, column: str) -> Array:
-    """One column of a table that has the same rows in every sample. NaN where a sample lacks it."""
+    """Returns one column of a table that has the same rows in every sample, with NaN where a sample lacks it."""
     found = [getattr(sample, table).get(column) for sample in samples]
     width = max((len(values) for values in found if values is not None), default=1)
     return np.array([np.full(width, np.nan) if values is None else np.asarray(values) for values in found], dtype=float)
 
 
 def batches(samples: Sequence[Sample], alike: Callable[[Sample], Hashable]) -> list[list[Sample]]:
+    """Groups the samples by the key that `alike` gives them."""
     found: dict[Hashable, list[Sample]] = {}
     for sample in samples:
         found.setdefault(alike(sample), []).append(sample)

@@ -22,7 +22,10 @@ _WHOLE_UNITS = ("bytes", "count", "flops")
 
 @dataclass(frozen=True)
 class Grid:
-    """`rows` keep all their columns, so that a selection can still be filtered, sorted and marked."""
+    """Holds the rows behind a `Table`.
+
+    They keep all columns, so a selection can still be filtered, sorted and marked.
+    """
 
     by: str
     columns: tuple[str, ...]
@@ -35,20 +38,22 @@ class Grid:
 
     @property
     def visible(self) -> tuple[str, ...]:
+        """Returns the selected columns, or all of them if none were selected."""
         return self.columns if self.chosen is None else self.chosen
 
     def plain_rows(self) -> list[Row]:
-        """Copies, which a user may change."""
+        """Returns copies of the rows with only the visible columns. A user may change them."""
         return [{column: copy.copy(row[column]) for column in self.visible} for row in self.rows]
 
     def select(self, columns: tuple[str, ...]) -> Grid:
+        """Returns a grid that shows only `name` and these columns."""
         grid = self
         for column in columns:
             grid = grid.having(column)
         return replace(grid, chosen=tuple(dict.fromkeys(("name", *columns))))
 
     def having(self, column: str) -> Grid:
-        """With `column`, which may be any column that adds up followed by `_share`."""
+        """Returns a grid that has `column`, and computes it if it is a summable column's name followed by `_share`."""
         base = column.removesuffix(SHARE_SUFFIX) if isinstance(column, str) else column
         if column in self.columns or base not in self.columns or base not in self.totals:
             check_choice("column", column, self.columns)
@@ -61,6 +66,7 @@ class Grid:
         return replace(self, columns=(*self.columns, column), rows=tuple(rows))
 
     def where(self, kind: str | type | None, name: str | None, depth: int | None) -> Grid:
+        """Returns a grid with the rows that pass all the given filters. See `Table.where`."""
         for keyword, value, kinds, wanted in (
             ("type", kind, str | type, "a class or a glob of its name"),
             ("name", name, str, "a glob"),
@@ -82,6 +88,7 @@ class Grid:
         return replace(self, rows=rows)
 
     def ranked(self, column: str, count: int, largest: bool) -> Grid:
+        """Returns a grid with the `count` largest or smallest rows by `column`, without those where it is unknown."""
         grid = self.having(column)
         if not is_numeric(column):
             raise ValueError(f"Cannot rank by {column!r}, which is not a number")
@@ -103,13 +110,14 @@ def _matches(text: str | None, pattern: str) -> bool:
 
 
 def plain_number(value: float, column: str) -> float | None:
+    """Returns None for NaN, an int for a whole number of bytes, FLOPs or items, and otherwise the float."""
     if value != value:
         return None
     return int(value) if unit_of(column) in _WHOLE_UNITS and value.is_integer() else value
 
 
 def rows_of(cube: Cube, stat: str) -> tuple[tuple[str, ...], tuple[Row, ...]]:
-    """The public columns in the catalogue's order, and the rows."""
+    """Reduces a cube with `stat`. Returns its public columns in the catalogue's order, and its rows."""
     figures = [column for column in CATALOGUE if column in cube.values]
     present = {*figures, *(cube.labels[0] if cube.labels else CATALOGUE), *MARK_COLUMNS}
     rows: list[Row] = [{**label, "estimated": [], "incomplete": []} for label in cube.labels]

@@ -13,7 +13,10 @@ NUMBERED = re.compile(r"(|.*_)(\d+)")
 
 @lru_cache(maxsize=8)
 def group_names(model: Model) -> list[str]:
-    """A trace numbers each class through the whole model, so a block's only `Attention_7` folds with its cousins."""
+    """Returns the name of each layer's group, in the order of `model.layers`.
+
+    A trace numbers each class through the whole model, so a block's only `Attention_7` folds with its cousins.
+    """
     layers, own, parts = model.layers, own_names(model), _folded_siblings(model)
     levels = defaultdict(list)
     for index, depth in enumerate(depths(model)):
@@ -38,7 +41,7 @@ def group_names(model: Model) -> list[str]:
 
 @lru_cache(maxsize=8)
 def group_aliases(model: Model) -> dict[str, set[str]]:
-    """The other names that select a group: those in which only siblings are folded."""
+    """Returns the other names that select a group: those in which only siblings are folded."""
     aliases: list[str] = []
     found = defaultdict(set)
     for layer, part, name in zip(model.layers, _folded_siblings(model), group_names(model), strict=True):
@@ -49,7 +52,7 @@ def group_aliases(model: Model) -> dict[str, set[str]]:
 
 
 def own_names(model: Model) -> list[str]:
-    """Each layer's name within its parent."""
+    """Returns each layer's name within its parent."""
     above = [model.layers[layer.parent].name if index else "" for index, layer in enumerate(model.layers)]
     return [
         layer.name.removeprefix(f"{parent}.") if parent else layer.name
@@ -58,7 +61,10 @@ def own_names(model: Model) -> list[str]:
 
 
 def _folded_siblings(model: Model) -> list[str]:
-    """Numbered siblings fold if they are of one type, and for layers without children, of one size."""
+    """Returns each layer's own name, with `*` for its number if it folds with its siblings.
+
+    Numbered siblings fold if they are of one type, and for layers without children, of one size.
+    """
     shapes = defaultdict(list)
     for parameter in model.parameters or ():
         shapes[parameter.layer].append(parameter.shape)
@@ -83,6 +89,7 @@ def _below(above: str, part: str) -> str:
 
 
 def depths(model: Model) -> list[int]:
+    """Returns the depth of each layer, with 0 for the root."""
     found: list[int] = []
     for layer in model.layers:
         found.append(found[layer.parent] + 1 if found else 0)

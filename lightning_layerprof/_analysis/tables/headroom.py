@@ -17,21 +17,24 @@ _UNCOUNTED = records.NO_FORMULA | records.UNKNOWN_READ | records.UNKNOWN_WRITTEN
 
 
 class Rows(Protocol):
+    """Gives the columns of rows of work by name, as `work.Work` does."""
+
     def __contains__(self, column: str) -> bool: ...
     def __getitem__(self, column: str) -> Array: ...
 
 
 def peak_rate(run: Run) -> float | None:
-    """The maker's or the user's figure, or else the best that was measured."""
+    """Returns the device's peak FLOP/s: the maker's or the user's figure, or else the best that was measured."""
     return run.peak_flops or (max(run.ceilings.flops_per_s.values(), default=None) if run.ceilings else None)
 
 
 def is_peak_measured(run: Run) -> bool:
+    """Returns whether the peak rate was measured, and not given by the maker or the user."""
     return run.peak_flops is None and run.ceilings is not None
 
 
 def by_row(work: Rows, ceilings: Ceilings | None) -> dict[str, Array]:
-    """Figures for each row of work, which all add up."""
+    """Returns summable figures for each row of work: MACs by dtype, the ideal time, and the time by what bounds it."""
     if "dtype" not in work:
         return {}
     dtype = work["dtype"]
@@ -52,7 +55,7 @@ def by_row(work: Rows, ceilings: Ceilings | None) -> dict[str, Array]:
 
 
 def add_derived_columns(cube: Cube) -> None:
-    """Adds the columns that follow from the sums."""
+    """Adds `headroom_ms`, `bound` and `compute_dtype`, which follow from the sums of `by_row`."""
     values = cube.values
     values["headroom_ms"] = np.maximum(values["total_ms"] - values["ideal_ms"], 0)
     for column, prefix in (("bound", "_bound "), ("compute_dtype", "_macs ")):

@@ -21,7 +21,7 @@ _STATE_COLUMNS = ("params", "trainable_params", "param_bytes", "grad_bytes", "op
 
 
 class RowSources:
-    """Which sources make up each row. Every row has at least one."""
+    """Records which sources, such as layers, make up each row. Every row has at least one."""
 
     def __init__(self, sources_by_row: Iterable[list[int]]) -> None:
         rows = list(sources_by_row)
@@ -29,6 +29,7 @@ class RowSources:
         self._starts = np.cumsum([0, *map(len, rows)])[:-1]
 
     def combine(self, values: Array, operation: np.ufunc = np.add) -> Array:
+        """Reduces the last axis of `values` from one entry per source to one per row."""
         if not len(self._starts):
             return values[..., :0]
         combined: Array = operation.reduceat(values[..., self._sources], self._starts, axis=-1)
@@ -36,6 +37,8 @@ class RowSources:
 
 
 class _Rows(NamedTuple):
+    """Holds the labels of a table's rows, and the layers that each row stands for."""
+
     labels: list[dict[str, Any]]
     first_members: list[int]
     members: RowSources
@@ -84,7 +87,7 @@ def _listed(texts: set[Any]) -> str | None:
 
 
 def parameter_values(samples: list[Sample]) -> dict[str, Array]:
-    """The state columns, with a column per parameter."""
+    """Returns the counts and the bytes of weights, gradients and optimizer state, of shape (samples, parameters)."""
     parameters = samples[0].model.parameters or ()
     counts = np.array([np.nan if p.shape is None else math.prod(p.shape) for p in parameters], dtype=float)
     values = {
@@ -110,7 +113,7 @@ def _state(samples: list[Sample], owners: int) -> dict[str, Array]:
 
 
 def owner_values(samples: list[Sample], run: Run) -> dict[str, Array]:
-    """The self figures that add up, with a column per owner."""
+    """Returns the summable own figures of each owner (a layer or a row in brackets), of shape (samples, owners)."""
     owners = len(samples[0].model.layers) + len(BRACKETS)
     work = Work(samples)
     values = work.sums(work["owner"] % owners, owners, run) | _state(samples, owners)
@@ -120,10 +123,12 @@ def owner_values(samples: list[Sample], run: Run) -> dict[str, Array]:
 
 
 def per_owner(samples: list[Sample], column: str) -> Array:
+    """Returns one column of the samples' `owners` table, of shape (samples, owners)."""
     return np.broadcast_to(stacked(samples, "owners", column), (len(samples), len(samples[0].owners["flags"])))
 
 
 def layer_cube(samples: list[Sample], own: dict[str, Array], by: str, inclusive: bool, run: Run) -> Cube:
+    """Returns a cube with a row for each layer, group or type. `own` is the result of `owner_values`."""
     latest = max(samples, key=lambda sample: sample.step)
     owners = len(latest.owners["flags"])
     rows = _rows(latest.model, by, inclusive, any(sample.facts.data_measured for sample in samples))
@@ -157,6 +162,7 @@ def layer_cube(samples: list[Sample], own: dict[str, Array], by: str, inclusive:
 
 
 def shapes_at(sample: Sample, side: str, call: int | None) -> list[tuple[int, ...]] | None:
+    """Returns the shapes of a call's "inputs" or "outputs", or None if they were not recorded."""
     position = -1 if call is None else sample.calls[side][call]
     return None if position < 0 else list(sample.shapes[position])
 

@@ -15,7 +15,7 @@ from .work import Work, measured_alike
 
 
 class LayerOp(NamedTuple):
-    """Means per sample."""
+    """Holds the figures of one operator in one layer and phase, as means per sample."""
 
     op: str
     phase: str
@@ -26,7 +26,10 @@ class LayerOp(NamedTuple):
 
 
 def operators_by_layer(samples: Sequence[Sample], groups: Mapping[str, str] | None = None) -> dict[str, list[LayerOp]]:
-    """Costliest first, and by group if `groups` is given. The operator "" is the layer's time between operators."""
+    """Returns the operators of each layer, or of each group if `groups` is given, the costliest first.
+
+    The operator "" is the layer's time between operators.
+    """
     sums: dict[tuple[str, int, str], list[float]] = {}
     for batch in batches(samples, measured_alike):
         work, owners = Work(batch), batch[0].model.owner_names
@@ -53,7 +56,7 @@ def operators_by_layer(samples: Sequence[Sample], groups: Mapping[str, str] | No
 
 
 def with_rest_summed(operators: Sequence[LayerOp], count: int) -> list[LayerOp]:
-    """Those after the first `count` are summed for each phase, so that a short list still adds up."""
+    """Returns the first `count` operators and the sum of the rest for each phase, so that a short list adds up."""
     kept, rest = list(operators[:count]), operators[count:]
     for phase in dict.fromkeys(op.phase for op in rest):
         _, _, calls, ms, flops, shared = zip(*(op for op in rest if op.phase == phase), strict=True)

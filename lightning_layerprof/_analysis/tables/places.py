@@ -27,7 +27,7 @@ def _rows(sample: Sample, table: str) -> list[dict[str, int]]:
 
 
 def _cube(samples: list[Sample], labels: dict[Hashable, dict[str, Any]], sums: dict[str, dict[Any, float]]) -> Cube:
-    """The sums are by a sample's position and a key."""
+    """Builds a cube from each column's sums, which are keyed by a sample's position and a row's key."""
     values = {
         column: np.array([[found[line, key] for key in labels] for line in range(len(samples))], dtype=float)
         for column, found in sums.items()
@@ -36,6 +36,7 @@ def _cube(samples: list[Sample], labels: dict[Hashable, dict[str, Any]], sums: d
 
 
 def place_cube(kind: int, samples: list[Sample], owner: int | None = None) -> Cube:
+    """Returns a cube of the time in each line of code or callback, as `kind` says, in one owner or in all."""
     ms: dict[Any, float] = defaultdict(float)
     by_layer: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
     for line, sample in enumerate(samples):
@@ -78,7 +79,7 @@ def _names(phases: tuple[int, ...]) -> list[str]:
 
 
 def costliest(kind: int, samples: list[Sample], owner: int | None = None) -> tuple[dict[str, Any], float] | None:
-    """The line or callback with the most time, in one owner or in any, and its mean milliseconds."""
+    """Returns the line or callback with the most time, in one owner or in any, and its mean milliseconds."""
     cube = place_cube(kind, samples, owner)
     ms = cube.reduced("total_ms")
     return (cube.labels[int(ms.argmax())], float(ms.max())) if cube.keys else None

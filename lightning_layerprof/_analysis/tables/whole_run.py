@@ -14,6 +14,8 @@ _STEP_COLUMNS = ("name", "step_ms", "data_ms", "peak_bytes", "reserved_bytes", "
 
 
 class StepTimes(NamedTuple):
+    """Summarizes the times of all steps of one stage."""
+
     steps: int
     median_ms: float
     p95_ms: float
@@ -22,12 +24,13 @@ class StepTimes(NamedTuple):
 
 
 def steps_of(timing: Timing, stage: str) -> dict[str, Array]:
-    """The clock's columns. Empty if it timed no step of the stage."""
+    """Returns the step timer's columns for one stage, or an empty dict if it timed no step of it."""
     chosen = np.asarray(timing.steps.get("stage", ())) == STAGES.index(stage)
     return {name: np.asarray(column)[chosen] for name, column in timing.steps.items()} if chosen.any() else {}
 
 
 def step_times(timing: Timing, stage: str) -> StepTimes | None:
+    """Returns the summary of a stage's step times, or None if no step was timed."""
     if not (steps := steps_of(timing, stage)):
         return None
     ms = steps["ns"] / 1e6
@@ -38,11 +41,13 @@ def step_times(timing: Timing, stage: str) -> StepTimes | None:
 
 
 def overhead(timing: Timing) -> float | None:
+    """Returns the profiler's share of the run's wall time, or None if the run was not timed."""
     wall = sum(timing.stage_ns.values())
     return timing.stage_ns.get(PROFILER, 0) / wall if wall else None
 
 
 def step_grid(data: ProfileData, stage: str, step: int | None) -> Grid:
+    """Returns the table with a row for each logged step of a stage, or for just `step`."""
     own = [sample for sample in data.samples if sample.stage == stage and sample.rank == data.samples[0].rank]
     blank: Row = {**dict.fromkeys(_STEP_COLUMNS), "estimated": [], "incomplete": []}
     # A profile from a trace, or of format version 1, knows only which steps were sampled.
@@ -65,6 +70,7 @@ def step_grid(data: ProfileData, stage: str, step: int | None) -> Grid:
 
 
 def stage_grid(data: ProfileData) -> Grid:
+    """Returns the table that divides the run's wall time among the stages, checkpoints, the profiler and the rest."""
     stage_ns, counts = data.timing.stage_ns, data.timing.stage_steps
     names = [name for name in (*STAGES, CHECKPOINT, PROFILER, REST) if name in (stage_ns or data.stages or [TRAIN])]
     rows: tuple[Row, ...] = tuple(

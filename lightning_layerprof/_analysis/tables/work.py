@@ -16,11 +16,12 @@ _ESTIMATED, _INCOMPLETE = "_estimated ", "_incomplete "
 
 
 def measured_alike(sample: Sample) -> Hashable:
+    """Returns a key that is equal for samples with the same model and the same kinds of measurement."""
     return id(sample.model), tuple(sample.work), sample.facts.time_estimated
 
 
 class Work:
-    """The rows of work of samples that are measured alike, end to end."""
+    """Concatenates the `work` tables of samples that have the same `measured_alike` key."""
 
     def __init__(self, samples: Sequence[Sample]) -> None:
         self.samples = samples
@@ -36,15 +37,18 @@ class Work:
         return self._columns[column]
 
     def is_counted(self) -> Array:
-        """Whether a row's arithmetic belongs in the totals."""
+        """Returns, for each row, whether its arithmetic belongs in the totals."""
         return np.isin(self["phase"], COUNTED_PHASES) | self.is_of_unknown_phase()
 
     def is_of_unknown_phase(self) -> Array:
-        """Kernels without an operator, outside the model's passes, may be anything."""
+        """Returns, for each row, whether it is a kernel without an operator outside the model's passes.
+
+        Such a kernel may belong to any phase.
+        """
         return np.asarray((self["phase"] == records.OTHER) & (self["flags"] & records.NO_ARGUMENTS != 0))
 
     def op_numbers(self) -> tuple[list[str], Array]:
-        """The operators of all the samples, and each row's position among them."""
+        """Returns the operators of all the samples, and each row's position among them."""
         names: dict[str, int] = {"": 0}
         renumber: dict[int, Array] = {}
         for sample in self.samples:
@@ -54,7 +58,10 @@ class Work:
         return list(names), np.concatenate(numbers)
 
     def sums(self, keys: Array, count: int, run: Run) -> dict[str, Array]:
-        """Arrays that all add up, so that rows can be merged further. `add_derived_columns` makes final figures of them."""
+        """Sums the rows of work into arrays of shape (samples, count). `keys` gives each row's place in the result.
+
+        The arrays all add up, so they can be merged further. `add_derived_columns` makes final figures of them.
+        """
         shape = (len(self.samples), count)
         cells = self.line * count + keys
         phase, flags = self["phase"], self["flags"]
@@ -150,7 +157,10 @@ KeyMaker = Callable[[Work], tuple[list[str], Array]]
 
 
 def by_op(work: Work) -> tuple[list[str], Array]:
-    """Time in no operator has a row too, so that the rows add up."""
+    """Returns the operators' names, and each row's position among them.
+
+    Time in no operator has a row too, so that the rows add up.
+    """
     ops, numbers = work.op_numbers()
     in_bracket = (numbers == 0) & (work["owner"] < 0) & (work["owner"] != records.OUTSIDE)
     names = ["(between operators)", *ops[1:], *records.BRACKETS]
@@ -159,16 +169,19 @@ def by_op(work: Work) -> tuple[list[str], Array]:
 
 
 def phase_ms(sample: Sample) -> Array:
+    """Returns a sample's milliseconds in each phase, or NaN if it has no times."""
     if "ns" not in sample.work:
         return np.full(len(PHASES), np.nan)
     return np.bincount(np.asarray(sample.work["phase"]), np.asarray(sample.work["ns"]), len(PHASES)) / 1e6
 
 
 def by_phase(work: Work) -> tuple[list[str], Array]:
+    """Returns the phases' names, and each row's position among them."""
     return list(PHASES), work["phase"]
 
 
 def work_cube(samples: list[Sample], make_keys: KeyMaker, run: Run) -> Cube:
+    """Returns a cube whose rows are chosen by `make_keys`, such as `by_op` or `by_phase`."""
     work = Work(samples)
     names, keys = make_keys(work)
     is_counted = np.bincount(keys, work.is_counted(), len(names)) > 0

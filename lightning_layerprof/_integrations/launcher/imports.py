@@ -11,17 +11,19 @@ from typing import Any
 
 
 class AfterImport:
-    """A finder for `sys.meta_path` that leaves the finding to the others."""
+    """Runs an action after a module is imported. It sits in `sys.meta_path`, but leaves the finding to the others."""
 
     def __init__(self, actions: dict[str, Callable[[Any], None]]) -> None:
         self._actions = actions
 
     def install(self) -> None:
+        """Starts watching imports, and acts at once on the modules that are already imported."""
         sys.meta_path.insert(0, self)
         for name in [name for name in self._actions if name in sys.modules]:  # A .pth file was here before us.
             self._act(sys.modules[name])
 
     def find_spec(self, name: str, path: Any = None, target: ModuleType | None = None) -> ModuleSpec | None:
+        """Returns the other finders' spec of a watched module, with a loader that runs the action afterwards."""
         if name not in self._actions:
             return None
         later = [finder for finder in sys.meta_path[sys.meta_path.index(self) + 1 :] if hasattr(finder, "find_spec")]

@@ -17,11 +17,14 @@ _LIBRARIES = ("torch", "lightning", "lightning_fabric", "accelerate", "lightning
 
 
 def has_parameters(module: nn.Module) -> bool:
+    """Returns whether a module or any module below it has a parameter."""
     return next(module.parameters(), None) is not None
 
 
 def find_model(called: Iterable[nn.Module], optimizers: Iterable[Optimizer]) -> nn.Module | None:
-    """The smallest module that holds them all. Several, such as a GAN's, are put into one under their variables' names.
+    """Returns the smallest module that holds all the called modules and updated parameters, or None if there are none.
+
+    Several models, such as a GAN's, are put into one `ModuleDict` under their variables' names.
 
     A call is not enough to go by: compiled code shows none, and neither does a model's `forward` if called directly.
     """
@@ -47,12 +50,12 @@ def find_model(called: Iterable[nn.Module], optimizers: Iterable[Optimizer]) -> 
 
 
 def _is_dynamos(module: nn.Module) -> bool:
-    """A compiled optimizer's graph holds the parameters too."""
+    """Returns whether a module is a graph or wrapper of Dynamo's. A compiled optimizer's holds the parameters too."""
     return isinstance(module, fx.GraphModule) or type(module).__module__.startswith("torch._dynamo")
 
 
 def _variable_names() -> dict[int, str]:
-    """By a module's id. The innermost function of the script has the say."""
+    """Maps a module's id to the name of the script's variable that holds it. The innermost function wins."""
     names: dict[int, str] = {}
     frame: FrameType | None = sys._getframe()
     while frame is not None:

@@ -15,7 +15,10 @@ from ..._storage.files import read_json
 
 
 class Handoff:
-    """The path is chosen before any process starts, and the file lives only until the parent has read it."""
+    """Passes a profile to the parent process through a temporary file.
+
+    The path is chosen before any process starts, and the file lives only until the parent has read it.
+    """
 
     def __init__(self) -> None:
         self._parent = os.getpid()
@@ -24,6 +27,7 @@ class Handoff:
         atexit.register(_remove, self._path, self._parent)
 
     def give(self, data: ProfileData) -> None:
+        """Writes the profile for the parent. It does nothing unless this process is one of the parent's workers."""
         parent = multiprocessing.parent_process()
         if parent is not None and parent.pid == self._parent:
             draft = f"{self._path}.tmp"
@@ -32,6 +36,7 @@ class Handoff:
             os.replace(draft, self._path)
 
     def take(self) -> ProfileData | None:
+        """Returns the profile that a worker has written, and deletes its file. Returns None if there is none."""
         if not os.path.exists(self._path):
             return None
         data = file_format.decode(read_json(self._path), self._path)
@@ -39,7 +44,7 @@ class Handoff:
         return data
 
     def for_this_process(self) -> Handoff:
-        """A copy that was unpickled anywhere but in a worker of the parent starts afresh."""
+        """Returns this handoff if it was unpickled in a worker of the parent, and a new one anywhere else."""
         parent = multiprocessing.parent_process()
         spawning = getattr(multiprocessing.current_process(), "_inheriting", False)
         return self if spawning or (parent is not None and parent.pid == self._parent) else Handoff()

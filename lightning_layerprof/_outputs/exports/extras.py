@@ -7,6 +7,7 @@ from typing import Any
 
 
 def require(module: str, extra: str) -> Any:
+    """Imports and returns an optional module, or raises an ImportError that says how to install it."""
     try:
         return importlib.import_module(module)
     except ImportError as error:

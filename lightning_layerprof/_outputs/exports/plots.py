@@ -24,6 +24,7 @@ def _figure(size: tuple[float, float], cmap: str) -> tuple[Figure, Any, Callable
 
 
 def bars(grid: Grid, column: str, count: int, size: tuple[float, float] | None, cmap: str) -> Figure:
+    """Returns a horizontal bar chart of the `count` rows that are largest in `column`."""
     rows = grid.ranked(column, count, largest=True).rows
     if not rows:
         raise ValueError(f"There is nothing to plot: no row has a known {column}")
@@ -43,6 +44,7 @@ def bars(grid: Grid, column: str, count: int, size: tuple[float, float] | None, 
 
 
 def memory_over_step(analysis: Analysis, size: tuple[float, float], cmap: str) -> Figure:
+    """Returns a chart of the memory in use over the latest sample, coloured by phase."""
     if not analysis.samples or not analysis.latest.timeline:
         raise ValueError("There is nothing to plot: this profile has no record of memory")
     sample = analysis.latest

@@ -11,7 +11,7 @@ SCALARS_NAME = "layerprof_metrics.csv"
 
 
 class ScalarsFile:
-    """A row for each sample, and a column for each figure. A resumed run adds to the rows that are there."""
+    """Writes a CSV file with a row for each sample and a column for each figure. A resumed run adds to its rows."""
 
     def __init__(self, folder: str) -> None:
         self._path = join(folder, SCALARS_NAME)

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 
 def data_frame(grid: Grid, readable: bool) -> DataFrame:
+    """Returns the visible columns as a DataFrame of numbers, or of formatted text if `readable`."""
     pandas = require("pandas", "pandas")
     frame: DataFrame = pandas.DataFrame(
         text_rows(grid, grid.visible) if readable else grid.plain_rows(), columns=grid.visible
@@ -32,6 +33,7 @@ def data_frame(grid: Grid, readable: bool) -> DataFrame:
 
 
 def tree(grid: Grid) -> dict[str, Any]:
+    """Returns the root's row, with the rows below it nested under `children`."""
     if grid.by not in ("layer", "group"):
         raise ValueError(f"A table by {grid.by} is not a tree; use by='layer' or by='group'")
     nodes = {row["name"]: {**row, "children": []} for row in grid.plain_rows() if row["name"] not in BRACKETS}
@@ -70,13 +72,13 @@ def _json(value: object) -> str:
 
 
 def markdown_text(text: str) -> str:
-    """Only such escapes as both GitHub's and TensorBoard's Markdown know."""
+    """Escapes text for Markdown, with only those escapes that both GitHub and TensorBoard know."""
     escaped = re.sub(r"[\\`*\[\]|]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", text)
     return re.sub(r"[&<>~$]", lambda match: f"&#{ord(match[0])};", escaped)
 
 
 def markdown_table(headings: Sequence[str], right: Sequence[bool], rows: Sequence[Sequence[str]]) -> str:
-    """Cells that are not right-aligned figures are escaped."""
+    """Returns a Markdown table. `right` marks the right-aligned columns of figures, and all others are escaped."""
     escaped = (
         [cell if figure else markdown_text(cell) for cell, figure in zip(row, right, strict=True)] for row in rows
     )
@@ -91,6 +93,7 @@ def _markdown(grid: Grid) -> str:
 
 
 def html_table(grid: Grid, limit: int | None = None) -> str:
+    """Returns the main columns as an HTML table with a legend, cut to `limit` rows if that is given."""
     columns = main_columns(grid)
     rows = text_rows(grid, columns)
 
@@ -174,6 +177,7 @@ _EXPORTERS: dict[str, Callable[[Grid], str]] = {
 
 
 def exporter_for(path: PathLike) -> Callable[[Grid], str]:
+    """Returns the function that formats a grid for this file's suffix. Raises ValueError if there is none."""
     name = os.fspath(path).lower()
     suffix = ".tree.json" if name.endswith(".tree.json") else os.path.splitext(name)[1]
     check_choice("file type", suffix, _EXPORTERS)

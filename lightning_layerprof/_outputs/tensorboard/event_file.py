@@ -19,11 +19,14 @@ from ..._storage.files import locate
 
 
 class EventFile:
+    """Writes TensorBoard events into a local or remote folder, from the calling thread."""
+
     def __init__(self, folder: str) -> None:
         self._folder = folder
         self._path: str | None = None
 
     def add_summaries(self, summaries: Sequence[tuple[int, Any]]) -> None:
+        """Writes pairs of a step and its `Summary`, and starts a new file if it cannot append."""
         filesystem, folder = locate(self._folder)
         events = [Event(wall_time=time.time(), step=step, summary=summary) for step, summary in summaries]
         # Object stores cannot append, so there each sample gets a file.

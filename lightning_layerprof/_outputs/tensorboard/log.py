@@ -50,11 +50,15 @@ _TABLES = {
 
 
 class Entry(NamedTuple):
+    """Holds what one sample logs: its scalars by tag, and a `Summary` with those, the histograms and the tables."""
+
     scalars: dict[str, float]
     summary: Any
 
 
 class TensorBoardLog:
+    """Builds the summaries of each sample, and remembers which layers have a tag of their own."""
+
     def __init__(self) -> None:
         self._tags: dict[str, str] = {}
         self._times: dict[str, deque[float]] = {}
@@ -63,7 +67,10 @@ class TensorBoardLog:
         self._curve_ends = -1
 
     def step_curve(self, timing: Timing) -> list[tuple[int, Any]]:
-        """The training steps since the last call. Of many, the slowest of each stretch."""
+        """Returns the times of the training steps since the last call.
+
+        Of many, it keeps the slowest of each stretch.
+        """
         if not timing.steps:
             return []
         stage, steps, ns = (np.asarray(timing.steps[column]) for column in ("stage", "step", "ns"))
@@ -74,7 +81,7 @@ class TensorBoardLog:
         return [(int(steps[row]), Summary(value=[Summary.Value(tag=tag, simple_value=ns[row] / 1e6)])) for row in rows]
 
     def entry(self, analysis: Analysis, tensor_values: TensorValues | None) -> Entry:
-        """`analysis` is of the one new sample."""
+        """Returns what to log for a new sample. `analysis` holds only that sample."""
         cube = analysis.cube("layer")
         names = [str(name) for name in cube.keys if name not in BRACKETS]
         own = {column: values[0, : len(names)] for column, values in cube.values.items()}
@@ -113,7 +120,10 @@ class TensorBoardLog:
         return Entry(scalars, Summary(value=values))
 
     def _tag_costliest(self, names: list[str], ms: Array) -> dict[int, str]:
-        """A layer keeps its tag, so that its curve has no gaps, until one that is clearly costlier needs the room."""
+        """Gives tags to the costliest layers, and returns all tags by the layer's index.
+
+        A layer keeps its tag, so that its curve has no gaps, until one that is clearly costlier needs the room.
+        """
         times = dict(zip(names, np.nan_to_num(ms).tolist(), strict=True))
         for name in sorted(times, key=times.__getitem__, reverse=True)[:COSTLY_LAYERS]:
             if name in self._tags:

@@ -20,15 +20,19 @@ def _respond(content: str, kind: str, status: int = 200) -> Response:
 
 
 class LayersPlugin(base_plugin.TBPlugin):  # type: ignore[misc]
+    """Adds the Layers tab to TensorBoard, and serves its scripts and data."""
+
     plugin_name = "layerprof"
 
     def __init__(self, context: Any) -> None:
         self._context = context
 
     def frontend_metadata(self) -> Any:
+        """Returns the tab's name, and the script that draws it."""
         return base_plugin.FrontendMetadata(es_module_path="/web/tab.js", tab_name="Layers")
 
     def is_active(self) -> bool:
+        """Returns whether any run has a saved profile."""
         try:
             return bool(self._runs({}).list())
         except Exception:
@@ -36,6 +40,7 @@ class LayersPlugin(base_plugin.TBPlugin):  # type: ignore[misc]
             return False
 
     def get_plugin_apps(self) -> dict[str, Callable[..., Iterable[bytes]]]:
+        """Returns the WSGI application for each of the tab's routes."""
         routes = {"/web/*": self._serve_asset, "/runs": self._serve_runs, "/view": self._serve_view}
         return {route: Request.application(serve) for route, serve in routes.items()}
 

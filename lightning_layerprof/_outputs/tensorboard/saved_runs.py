@@ -16,7 +16,7 @@ from ..web.data import view
 
 
 def _folders(logdir: str, run: str) -> Iterator[str]:
-    """`logdir` may also be TensorBoard's --logdir_spec: `name:path,name:path`."""
+    """Yields the folders that a run may be in. `logdir` may also be a --logdir_spec: `name:path,name:path`."""
     yield join(os.path.expanduser(logdir), run)
     for part in logdir.split(","):
         named = re.fullmatch(r"([^:/]{2,}):(?!//)(.+)", part)
@@ -35,7 +35,10 @@ def _open(path: str, _stamp: str) -> Analysis:
 
 
 class SavedRuns:
-    """Only runs that TensorBoard itself lists can be opened, so a request cannot name another path."""
+    """Finds and opens the saved profiles of TensorBoard's runs.
+
+    Only runs that TensorBoard itself lists can be opened, so a request cannot name another path.
+    """
 
     def __init__(self, logdir: str, runs: Sequence[str]) -> None:
         self._found: dict[str, tuple[str, str]] = {}
@@ -49,12 +52,15 @@ class SavedRuns:
                     break
 
     def list(self) -> Sequence[dict[str, str]]:
-        """The newest first. A run's stamp changes whenever its file does."""
+        """Returns each run's name and stamp, the newest first. The stamp changes whenever the run's file does."""
         runs = [{"name": run, "stamp": stamp} for run, (_, stamp) in self._found.items()]
         return sorted(runs, key=lambda run: run["stamp"], reverse=True)
 
     def view(self, run: str, rank: str, stage: str, baseline: str) -> dict[str, Any]:
-        """A rank or stage that the run lacks may come from an old link, and gives the default."""
+        """Returns the web view's data for a run.
+
+        A rank or stage that the run lacks may come from an old link, and gives the default.
+        """
         whole = self._analysis(run)
         stages = whole.whole.stages
         stage = stage if stage in stages[1:] else ""

@@ -14,6 +14,8 @@ from .table import Column, aligned
 
 @dataclass
 class Changes:
+    """Renders the digest of a comparison through rich."""
+
     comparison: Grid
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:

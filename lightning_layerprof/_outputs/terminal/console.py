@@ -14,6 +14,7 @@ _SLOW_S = 2.0
 
 
 def emit(renderable: RenderableType) -> None:
+    """Prints to rich's global console, and escapes what an ASCII-only stream cannot encode."""
     # A console of our own would garble Lightning's RichProgressBar.
     console = rich.get_console()
     if not console.options.ascii_only:
@@ -25,12 +26,14 @@ def emit(renderable: RenderableType) -> None:
 
 
 def as_html(renderable: RenderableType) -> str:
+    """Returns the terminal output as HTML, for a notebook."""
     console = Console(file=io.StringIO(), record=True, width=100, force_jupyter=False, color_system=None)
     console.print(renderable)
     return console.export_html(inline_styles=True, code_format='<pre style="line-height:1.25">{code}</pre>')
 
 
 def bar(share: float | None, width: int, ascii_only: bool = False) -> str:
+    """Returns a bar of text that fills `share` of `width` characters."""
     whole, eighths = divmod(round(8 * width * max(0.0, min(1.0, share or 0))), 8)
     return "#" * (whole + (eighths >= 4)) if ascii_only else ("█" * whole + _EIGHTHS[eighths]).rstrip()
 

@@ -26,8 +26,10 @@ _DROP_ORDER = ("total_ms", "bar", "recompute_ms", "optimizer_ms", "total_flops",
 
 
 class Costliest:
+    """Lays out the table of the costliest groups of layers, or of operators if there are no layers."""
+
     def __init__(self, analysis: Analysis, operators: Mapping[str, str]) -> None:
-        """`operators` has the main operator of each group that has one."""
+        """Ranks the rows. `operators` has the main operator of each group that has one."""
         self._analysis = analysis
         step = analysis.mean_step
         self._has_layers = len(analysis.latest.model.layers) > 1 or bool(step["calls"])
@@ -39,7 +41,7 @@ class Costliest:
         self._operators = operators if self._has_layers else {}
 
     def table(self, options: ConsoleOptions, lines: int) -> tuple[list[Segment], list[str]]:
-        """With at most `lines` below the heading. Also gives the figures shown, whose marks need a legend."""
+        """Returns the table, with at most `lines` below its heading, and its cells, whose marks need a legend."""
         rows, operators = self._fitting(lines)
         figures = self._figures(rows, options)
         heading = "Costliest layers (own cost)" if self._has_layers else "Costliest operators"
@@ -61,7 +63,7 @@ class Costliest:
         return segments, [cell for column in figures.values() for cell in column.cells]
 
     def _fitting(self, lines: int) -> tuple[list[Row], dict[int, str]]:
-        """The rows, and by position the main operators, which take a line each."""
+        """Returns the rows that fit, and by position their main operators, which take a line each."""
         rows: list[Row] = []
         operators: dict[int, str] = {}
         for row in self._rows:

@@ -14,6 +14,7 @@ def _dots(options: ConsoleOptions) -> str:
 
 
 def shortened(text: str, width: int, options: ConsoleOptions) -> str:
+    """Returns `text`, with its middle replaced by dots if it is wider than `width`."""
     if cell_len(text) <= width:
         return text
     for kept in range(min(width, len(text)), 0, -1):
@@ -25,7 +26,10 @@ def shortened(text: str, width: int, options: ConsoleOptions) -> str:
 
 
 def shortened_path(path: str, others: Sequence[str], width: int, options: ConsoleOptions) -> str:
-    """Leaves out whole parts: first those that it shares with all `others`, and last those that tell it from them."""
+    """Shortens a dotted path to `width` by leaving out whole parts.
+
+    Those that it shares with all `others` go first, and those that tell it from them go last.
+    """
     parts, rivals = path.split("."), [other.split(".") for other in others if other != path]
     last = len(parts) - 1
 

@@ -22,7 +22,10 @@ _UNUSUAL = 1.1  # Times the usual peak.
 
 
 def time_and_memory(analysis: Analysis, highest: HighestPeak | None, options: ConsoleOptions) -> Iterator[Segment]:
-    """Side by side if they fit, if need be without the bars."""
+    """Yields the step's time by phase and its peak by kind.
+
+    They go side by side if they fit, if need be without bars.
+    """
     step = analysis.mean_step
     times = {phase: ms for phase, ms in overview.step_parts(analysis).items() if ms >= NEGLIGIBLE * step["total_ms"]}
     shares = [ms / step["total_ms"] for ms in times.values()]
@@ -52,6 +55,7 @@ def time_and_memory(analysis: Analysis, highest: HighestPeak | None, options: Co
 
 
 def about_the_peak(analysis: Analysis, highest: HighestPeak | None, operators: Mapping[str, str]) -> str:
+    """Returns a sentence on the phase of the peak and the layer that holds most of it, or "" if it is unknown."""
     if highest is None:
         return ""
     peak = highest.peak

@@ -34,6 +34,7 @@ _DETAILS = ((8, True), (7, True), (6, True), (6, False), (5, False), (4, False),
 
 
 def lines(texts: Sequence[str]) -> Text:
+    """Returns the texts as one line each, unwrapped and safe to print."""
     return Text("\n".join(map(label, texts)), no_wrap=True, overflow="ignore")
 
 
@@ -46,6 +47,8 @@ def no_samples(analysis: Analysis) -> Text:
 
 
 class Summary:
+    """Renders the summary through rich, and drops detail to fit it on one screen."""
+
     def __init__(self, analysis: Analysis, saved_at: str | None = None) -> None:
         self._analysis = analysis
         self._saved_at = saved_at

@@ -22,6 +22,8 @@ _WIDEST_CELL = 36
 
 
 class Column(NamedTuple):
+    """Holds one column of text, with its alignment and its rich style."""
+
     heading: str
     cells: Sequence[str]
     right: bool = True
@@ -29,15 +31,17 @@ class Column(NamedTuple):
 
     @property
     def width(self) -> int:
+        """Returns the width of the widest cell or of the heading."""
         return max(map(cell_len, (self.heading, *self.cells)))
 
 
 def width_of(columns: Sequence[Column]) -> int:
+    """Returns the width of the columns side by side, with the gaps between them."""
     return sum(column.width for column in columns) + GAP * (len(columns) - 1)
 
 
 def aligned(columns: Sequence[Column], options: ConsoleOptions, elastic: int = 0) -> Iterator[Segment]:
-    """The column `elastic` gives way if there is too little room."""
+    """Yields the columns as aligned lines. The one at index `elastic` is narrowed if there is too little room."""
     widths = [min(column.width, _WIDEST_CELL) for column in columns]
     room = options.max_width - sum(widths) + widths[elastic] - GAP * (len(columns) - 1)
     widths[elastic] = min(columns[elastic].width, max(room, 8))
@@ -59,8 +63,10 @@ def aligned(columns: Sequence[Column], options: ConsoleOptions, elastic: int = 0
 
 
 class TerminalTable:
+    """Renders a grid through rich, in several blocks if its columns do not fit side by side."""
+
     def __init__(self, grid: Grid, names: Sequence[str] | None = None) -> None:
-        """`names` replaces the first column's text, as with an indented tree."""
+        """Takes the grid, and optionally `names` to replace the first column's text, as with an indented tree."""
         self._grid = grid
         self._names = names
 

@@ -30,7 +30,10 @@ def _table(analysis: Analysis) -> RenderableType:
 
 
 def _in_tree_order(rows: list[Row]) -> list[Row]:
-    """A trace's layers are listed as they first ran, which can part a child from its siblings."""
+    """Sorts the rows so that each layer is followed by those below it.
+
+    A trace's layers are listed as they first ran, which can part a child from its siblings.
+    """
     position = {row["name"]: index for index, row in enumerate(rows)}
 
     def path(row: Row) -> list[int]:
@@ -62,6 +65,8 @@ def _flow(analysis: Analysis) -> RenderableType:
 
 @dataclass
 class _Operators:
+    """Renders the `ops` view: each layer's operators, and then those that layers share."""
+
     analysis: Analysis
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
@@ -97,6 +102,7 @@ VIEWS: dict[str, Callable[[Analysis], RenderableType]] = {
 
 
 def render(view: str, analysis: Analysis) -> RenderableType:
+    """Returns the named view, or the reason why there is no sample to show."""
     if not analysis.samples:
         return no_samples(analysis)
     return VIEWS[view](analysis)

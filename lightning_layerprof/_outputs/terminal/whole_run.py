@@ -15,6 +15,7 @@ _TOO_COSTLY, _AIM = 0.02, 0.01
 
 
 def about_the_run(analysis: Analysis) -> str:
+    """Returns a line on the step times and on where the wall time went, or "" if no step was timed."""
     timing = analysis.whole.timing
     if (times := step_times(timing, analysis.stage)) is None:
         return ""
@@ -43,7 +44,7 @@ def _about_our_cost(analysis: Analysis) -> str:
 
 
 def about_the_costliest_line(analysis: Analysis, said: str) -> str:
-    """Nothing if it is small, or if the findings in `said` name it."""
+    """Returns a sentence on the costliest line of code, or "" if it is cheap or the findings in `said` name it."""
     line, ms = places.costliest(LINE, list(analysis.samples)) or (None, 0)
     if line is None or ms < max(0.1 * (analysis.mean_step["total_ms"] or math.inf), 1):
         return ""

@@ -25,7 +25,7 @@ def send_scalars(client: Any, run_id: str, scalars: dict[str, float], step: int)
 
 
 class Artifacts:
-    """The artifacts of one profile. If the MLflow run has another profile's already, they go into a new folder.
+    """Uploads the artifacts of one profile. If the MLflow run has another profile's, they go into a new folder.
 
     Args:
         connect: Returns an `MlflowClient`.

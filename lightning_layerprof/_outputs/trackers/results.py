@@ -12,17 +12,21 @@ from ..web import report
 
 
 class PlainTable(NamedTuple):
+    """Holds a table in the plain form that trackers accept."""
+
     columns: list[str]
     rows: list[list[Any]]  # Numbers, text, and None for what is unknown.
 
 
 @dataclass
 class Results:
+    """Builds the tables and the report of a finished run, once for all trackers."""
+
     data: ProfileData
 
     @cached_property
     def tables(self) -> dict[str, PlainTable]:
-        """The layer table of each stage, by its title."""
+        """Returns the layer table of each stage, by its title."""
         return {
             "layers" if stage == TRAIN else f"layers_{stage}": _layers(Analysis(self.data, stage))
             for stage in self.data.stages
@@ -30,6 +34,7 @@ class Results:
 
     @cached_property
     def report(self) -> str:
+        """Returns the offline report as HTML."""
         return report.page(Analysis(self.data), None)
 
 
@@ -39,5 +44,5 @@ def _layers(analysis: Analysis) -> PlainTable:
 
 
 def _cell(value: object) -> object:
-    """A tracker wants one type in a column, which lists of different depths are not."""
+    """Turns a list into text. A tracker wants one type in a column, which lists of different depths are not."""
     return ", ".join(map(str, value)) if isinstance(value, list | tuple) else value

@@ -10,11 +10,12 @@ from .results import Results
 
 
 def folder_of(run: Any) -> str | None:
-    """Among the run's own files, which W&B uploads."""
+    """Returns a folder among the run's own files, which W&B uploads, or None if the run is disabled."""
     return None if run.disabled else os.path.join(run.dir, "layerprof")
 
 
 def send_results(run: Any, results: Results) -> None:
+    """Logs the tables and the report to a W&B run."""
     import wandb
 
     panels = {title: wandb.Table(columns=columns, data=rows) for title, (columns, rows) in results.tables.items()}

@@ -37,6 +37,7 @@ _OF_GPU = (
 
 
 def view(analysis: Analysis, baseline: Analysis | None) -> dict[str, Any]:
+    """Returns everything that the page shows of one analysis, ready for JSON."""
     if not analysis.samples:
         return {"notes": [*map(str, findings(analysis)), "No step has been sampled.", *overview.notes(analysis)]}
     highest, on_gpu = highest_peak(analysis), has_device_times(analysis)
@@ -63,7 +64,7 @@ def view(analysis: Analysis, baseline: Analysis | None) -> dict[str, Any]:
 
 
 def _tiles(analysis: Analysis, highest: HighestPeak | None) -> list[tuple[str, str]]:
-    """Each a figure and what it is."""
+    """Returns the headline figures, each as its text and its title."""
     step, on_gpu = analysis.mean_step, has_device_times(analysis)
     times = {"total_ms": "GPU time, idle included", "device_ms": "kernels", "host_ms": "host time"}
     rates = {"total_flops": "FLOPs", "flops_per_s": "while the GPU is busy" if on_gpu else "in forward and backward"}

@@ -13,11 +13,12 @@ _LEAST_SHARE = 0.0005
 
 
 def link(analysis: Analysis, name: str) -> dict[str, str]:
+    """Returns what the page needs to link to a layer: its full name, and the path to show."""
     return {"name": name, "path": readable_name(analysis, name)}
 
 
 def parts(figures: Mapping[str, float], worded: Callable[[float], str]) -> list[dict[str, Any]]:
-    """Of a stacked bar."""
+    """Returns the parts of a stacked bar, without the tiny ones. `worded` formats a figure."""
     whole = sum(figures.values())
     return [
         {"name": name, "share": value / whole, "text": f"{name} {worded(value)} ({percent(value / whole)})"}

@@ -17,6 +17,7 @@ _COMMAND = "layerprof plan takes any batch size, and searches more choices of la
 
 
 def plans(analysis: Analysis) -> dict[str, Any] | None:
+    """Returns predictions for a range of batch sizes and checkpointed layers, or None for any stage but training."""
     if analysis.stage != TRAIN:
         return None
     try:

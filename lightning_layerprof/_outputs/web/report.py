@@ -14,7 +14,7 @@ _MAX_RANKS = 8
 
 
 def assets() -> dict[str, str]:
-    """The text of each script and style sheet, by its file name."""
+    """Returns the text of each script and style sheet, by its file name."""
     files = resources.files(__package__).joinpath("assets").iterdir()
     return {file.name: file.read_text(encoding="utf-8") for file in files if file.name.endswith((".js", ".css"))}
 
@@ -29,6 +29,7 @@ def _import_map(files: dict[str, str]) -> str:
 
 
 def page(analysis: Analysis, baseline: Analysis | None) -> str:
+    """Returns the offline report: one HTML page with its scripts, and the views of the stages and of some ranks."""
     ranks = analysis.data.ranks[:_MAX_RANKS] if len(analysis.data.ranks) > 1 else []
     spread = rank_spread(analysis.data)
     if spread is not None and spread.straggler is not None and spread.straggler.rank not in ranks:

@@ -14,7 +14,7 @@ _DOTS = 60
 
 
 class _Axis:
-    """Logarithmic, from one power of ten to another."""
+    """Maps values onto a logarithmic axis that runs from one power of ten to another."""
 
     def __init__(self, values: Sequence[float]) -> None:
         self._low = math.floor(math.log10(min(values)))
@@ -22,13 +22,16 @@ class _Axis:
         self.ends = 10.0**self._low, 10.0**self._high
 
     def share(self, value: float) -> float:
+        """Returns the position of a value along the axis, from 0 to 1."""
         return round((math.log10(value) - self._low) / (self._high - self._low), 4)
 
     def ticks(self) -> list[float]:
+        """Returns the powers of ten that get a label."""
         return [10.0**power for power in range(self._low, self._high + 1, 1 + (self._high - self._low) // 6)]
 
 
 def roofline(analysis: Analysis) -> dict[str, Any] | None:
+    """Returns the axes, roofs and dots of the chart, or None if no group has both a rate and an intensity."""
     rows = [row for row in analysis.table("group").rows if row["intensity"] and row["flops_per_s"] and row["type"]]
     rows = sorted(rows, key=lambda row: -row["total_ms"])[:_DOTS]
     if not rows:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..._analysis.analysis import Analysis
-from ..._analysis.names import adds_to_name, reading
+from ..._analysis.names import adds_to_name, display_name
 from ..._analysis.tables.cube import Array
 from ..._analysis.tables.grid import Row
 from ..._analysis.tables.operators import operators_by_layer, with_rest_summed
@@ -31,7 +31,10 @@ _MEANINGS = {
 
 
 def trees(analysis: Analysis) -> dict[str, Any]:
-    """Parents come before their children. A group that is just one layer is given as that layer's name."""
+    """Returns the nodes of the tree of layers and of the tree of groups.
+
+    Parents come before their children. A group that is just one layer is given as that layer's name.
+    """
     steps = analysis.data.steps
     picks = np.unique(np.linspace(0, len(steps) - 1, _HISTORY_POINTS).round().astype(int))
     layers, groups = (_nodes(analysis, by, picks) for by in ("layer", "group"))
@@ -60,7 +63,7 @@ def _nodes(analysis: Analysis, by: str, picks: Array) -> dict[str, dict[str, Any
         name, kind = row["name"], row["type"]
         if kind is None and not any(row[column] for column in _COLUMNS):
             continue
-        path, short, parent = reading(analysis, name)
+        path, short, parent = display_name(analysis, name)
         count = f" ×{row['count']}" if row.get("count", 1) > 1 else ""  # noqa: RUF001
         nodes[name] = {
             "name": name,
@@ -79,7 +82,7 @@ def _nodes(analysis: Analysis, by: str, picks: Array) -> dict[str, dict[str, Any
 
 
 def _figures(row: Row, step: Row) -> list[tuple[float | None, str, str]]:
-    """For each column: the value to sort and draw by, its text, and its share of the step as text."""
+    """Returns, for each column, the value to sort and draw by, its text, and its share of the step as text."""
 
     def figure(column: str) -> tuple[float | None, str, str]:
         value, whole = row[column], step[column]

@@ -22,6 +22,7 @@ _LINES = 8
 
 
 def whole_run(analysis: Analysis) -> dict[str, Any] | None:
+    """Returns the curve of step times, the stages and the costliest lines of code, or None if there are none."""
     timing = analysis.whole.timing
     stages = {name: ns / 1e6 for name, ns in sorted(timing.stage_ns.items(), key=lambda part: -part[1])}
     lines = _lines(analysis)
@@ -85,7 +86,7 @@ def _curve(analysis: Analysis) -> dict[str, Any] | None:
 
 
 def _sampled_steps(analysis: Analysis) -> dict[int, dict[str, Any]]:
-    """By step: its phases, and the groups that cost most in it, beside their usual cost."""
+    """Maps each sampled step to its phases, and to the groups that cost most in it, beside their usual cost."""
     rank, cube = analysis.data.ranks[0], analysis.cube("group")
     usual = dict(zip(cube.keys, reduce(cube.values["total_ms"], "median").tolist(), strict=True))
     slow = tuple(s for s in analysis.whole.samples if s.is_extra and (s.stage, s.rank) == (analysis.stage, rank))
