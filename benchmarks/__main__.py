@@ -9,13 +9,14 @@ import warnings
 import lightning
 import torch
 
-from . import coverage, fidelity, gate, growth, host_bound, overhead, plan, standin
+from . import coverage, fidelity, gate, growth, host_bound, large_steps, overhead, plan, standin
 
 PARTS = {
     "cost": overhead.sample_cost,
     "host-bound": host_bound.sample_cost,
     "budget": host_bound.budget,
     "memory": host_bound.memory,
+    "large-steps": large_steps.growth,
     "ranks": host_bound.ranks,
     "unsampled": overhead.unsampled_step,
     "fidelity": fidelity.fidelity,

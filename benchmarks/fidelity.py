@@ -37,7 +37,8 @@ def phase_times(name, device, rounds):
     workload = TIMED[name](device)
     step, optimizer = training_step(workload)
     plain = []
-    with Recorder(workload.model, optimizer=optimizer, every_n_steps=3, warmup_steps=2, summary=False) as recorder:
+    schedule = {"every_n_steps": None, "at_steps": range(2, 3 * rounds, 3), "sample_slow_steps": False}
+    with Recorder(workload.model, optimizer=optimizer, summary=False, **schedule) as recorder:
         for _ in range(rounds):
             with recorder.step():
                 step()

@@ -74,7 +74,9 @@ def sample_cost(device, rounds):
         )
         peer.step_num = ROUND - PEER - WARM_UP  # So that its turn comes four steps after ours.
         stopwatch, bare = Stopwatch(device, WARM_UP + ROUND * (rounds + 1), peer.step), BareRecording(BARE)
-        ours = LayerProfiler(ROUND, warmup_steps=WARM_UP, summary=False, sample_slow_steps=False)
+        ours = LayerProfiler(
+            None, at_steps=range(WARM_UP, stopwatch.steps, ROUND), summary=False, sample_slow_steps=False
+        )
         with peer:
             fit(build(device), device, stopwatch, [ours, bare, BareRecording(FETCHED, fetch_fields)], fused=True)
         assert len(ours.profile.steps) == rounds + 1

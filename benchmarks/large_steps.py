@@ -5,12 +5,14 @@ It prints, as JSON, by how much the process's peak grew over that of unprofiled 
 
 import json
 import resource
+import subprocess
 import sys
 
 import psutil
 import torch
 from torch import func, nn
 
+from benchmarks.measure import print_table
 from benchmarks.workloads import narrow_llama
 from lightning_layerprof import Recorder
 
@@ -87,6 +89,14 @@ def per_sample_gradients(chunks):
     return model, work
 
 
+CASES = [
+    *((accumulation, size) for size in (6, 64)),
+    *((case, size) for case in (bare_operators, inside_a_function, inside_backward) for size in (90_000, 900_000)),
+    *((long_graph, size) for size in (10_000, 100_000)),
+    *((per_sample_gradients, size) for size in (4, 40)),
+]
+
+
 def measure(case, size, limit_mib=None):
     torch.set_num_threads(1)
     model, work = globals()[case](size)
@@ -112,6 +122,17 @@ def measure(case, size, limit_mib=None):
         "macs": result.total("total_macs"),
         "skipped": [reason for _, reason in result._data.run.skipped],
     }
+
+
+def growth(_device, _rounds):
+    """Each case runs in a fresh process, as a process's peak never falls."""
+    rows = []
+    for case, size in CASES:
+        command = [sys.executable, "-m", __name__, case.__name__, str(size), "3000"]
+        found = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
+        outcome = "left out" if found["skipped"] else "taken"
+        rows.append([case.__name__.replace("_", " "), f"{size:,}", f"{found['grown_mib']:,} MiB", outcome])
+    print_table("Growth of the process's peak in a large step", ["Step", "Size", "Growth", "Sample"], rows)
 
 
 if __name__ == "__main__":

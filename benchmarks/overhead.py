@@ -80,7 +80,9 @@ def sample_cost(device, rounds):
             with_flops=True,
         )
         stopwatch = Stopwatch(device, WARM_UP + ROUND * (rounds + 1), peer.step)
-        ours = LayerProfiler(ROUND, warmup_steps=WARM_UP, summary=False, sample_slow_steps=False)
+        ours = LayerProfiler(
+            None, at_steps=range(WARM_UP, stopwatch.steps, ROUND), summary=False, sample_slow_steps=False
+        )
         with peer:
             fit(build(device), device, stopwatch, [ours])
         assert ours.profile.steps[-1] == stopwatch.steps - ROUND

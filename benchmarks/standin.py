@@ -39,7 +39,7 @@ def step_lengths(workload, kernel_ns, rounds):
     standin.plant(kernel_ns=kernel_ns, ns_per_mac=0)
     step, optimizer = training_step(workload)
     lengths_ms = []
-    schedule = {"every_n_steps": 3, "warmup_steps": 2, "sample_slow_steps": False}
+    schedule = {"every_n_steps": None, "at_steps": range(2, 3 * rounds, 3), "sample_slow_steps": False}
     with Recorder(workload.model, optimizer=optimizer, summary=False, **schedule) as recorder:
         for _ in range(3 * rounds):
             with recorder.step():

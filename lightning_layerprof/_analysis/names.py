@@ -48,12 +48,12 @@ def _display_names(analysis: Analysis) -> dict[str, DisplayName]:
     if analysis not in _DISPLAY_NAMES:
         models = {id(sample.model): sample.model for sample in (*analysis.samples, analysis.latest)}
         _DISPLAY_NAMES[analysis] = {
-            name: text for model in models.values() for name, text in readings_of(model).items()
+            name: text for model in models.values() for name, text in display_names_of(model).items()
         }
     return _DISPLAY_NAMES[analysis]
 
 
-def readings_of(model: Model) -> dict[str, DisplayName]:
+def display_names_of(model: Model) -> dict[str, DisplayName]:
     """Returns the display name of each layer and group, by its full name."""
     layers, groups, own = model.layers, group_names(model), own_names(model)
     wrappers, folded = _wrappers(model, own), _folded_parts(model, groups, own)

@@ -8,13 +8,14 @@ import numpy as np
 
 from .._data import records
 from .._data.records import BACKWARD, UNTRACKED, Columns, Footprint, Sample, integers
-from .._events import Operation
+from .._events import Operation, View
 from .growth import Addresses, Dataflow, batch_sizes, growth_of
 from .ledger import BEFORE, OURS, Array, Blocks, Ledger, joined, rows_of
 from .memory import Stretch, untracked
 
 HIGHER = 1.001  # A peak that is higher by less is so only by a few stray numbers.
 _MOST_OPERATIONS = 150_000  # In one stretch. Each takes about 1.5 KB until the step ends.
+_VECTOR = 16  # Numbers, with AVX-512. Other CPUs have fewer, and need less.
 _LARGEST_NUMBER = 8  # Bytes. A third of all blocks are numbers that live for one operator.
 
 
@@ -120,9 +121,15 @@ def _copies_at_large_batches(dataflow: Dataflow, blocks: Blocks) -> Iterator[dic
             images = [operation.operands[0], operation.operands[1] if is_backward else results[0]]
             born = max(blocks.born[block] for block, _ in made)
             life = {"born": born, "died": born + 1, "used": born, "kind": records.TEMPORARIES}
-            yield life | {"bytes": sum(image.nbytes for image in images), "growth": records.GROWING_AT_LARGE_BATCH}
+            yield life | {"bytes": sum(map(_bytes_in_vectors, images)), "growth": records.GROWING_AT_LARGE_BATCH}
             filters = operation.operands[2 if is_backward else 1]
             yield life | {"bytes": filters.nbytes, "growth": records.FIXED_AT_LARGE_BATCH}
+
+
+def _bytes_in_vectors(image: View) -> int:
+    """Returns the size of an image whose channels are filled up to whole vectors."""
+    channels = max(image.sizes[1], 1)
+    return image.nbytes // channels * (channels + -channels % _VECTOR)
 
 
 def _stored(columns: dict[str, Array]) -> Columns:

@@ -122,7 +122,8 @@ class Inventory:
         for index, (name, module, parent) in enumerate(self._rows):
             kind = getattr(module, "original_name", None) if _is_scripted(module) else None
             device = devices.setdefault(index, devices.get(parent, default_device))
-            layers.append(Layer(name, str(kind or type_name(type(module))), parent, device))
+            is_time_first = vars(module).get("batch_first") is False
+            layers.append(Layer(name, str(kind or type_name(type(module))), parent, device, is_time_first))
         parameters = tuple(
             Parameter(
                 name,

@@ -103,7 +103,7 @@ class LayerCalls:
         self.attached = False
 
     def continued(self, still_open: dict[str, Meaning]) -> dict[str, Meaning]:
-        """Returns the ranges that were open at a cut, with a new record for each running call."""
+        """Gives each running call a new record when the recording restarts, and returns the ranges to open again."""
         sequence = self._private.get_sequence_nr()
         new = {id(call): Call(call.layer, (sequence, sequence)) for call in self.running.calls}
         self.running.calls[:] = new.values()
@@ -154,7 +154,7 @@ class LayerCalls:
         if self._stats is not None and self.attached and self._private.current_graph_task_id() == -1:
             own, began = self._marks.open(OWN), perf_counter_ns()
             self._stats.add(call.layer, OUTPUT, [tensor for tensor in outputs if not tensor.is_nested])
-            call.inner_ns = perf_counter_ns() - began  # Its own range leaves it out already.
+            call.inner_ns = perf_counter_ns() - began  # The OWN range takes it out, so it is not overhead too.
             self._marks.close(own)
         self._marks.close(key)
         call.outputs = shapes_of(outputs)

@@ -172,6 +172,7 @@ class Layer(NamedTuple):
     type: str
     parent: int  # Below the layer's own index; -1 for the root.
     device: str | None = None
+    is_time_first: bool = False  # It has `batch_first=False`.
 
 
 class Parameter(NamedTuple):

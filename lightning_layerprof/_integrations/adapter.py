@@ -53,7 +53,7 @@ class Loop:
         self._is_epochs_first = True
 
     def epoch_ends(self, error: BaseException | None = None) -> None:
-        """A step that has begun and is not complete gets no more batches."""
+        """Ends the current step if it is complete, and discards it if not."""
         try:
             self.end_step_if_complete()
             self.run.discard_step(error)
@@ -74,7 +74,7 @@ class Loop:
         self.follow_phases()
 
     def step_completes(self) -> None:
-        """The step has done its work. What follows belongs to it too, if the next step comes after that."""
+        """Marks a provisional end of the step. If another step follows directly, this one lasts until that begins."""
         self._completed_at = self.run.now()
 
     def end_step_if_complete(self, is_followed_by_next: bool = False) -> None:

@@ -77,7 +77,7 @@ class Engine:
         self.file, self.earlier_path, self._model = None, path, None
 
     def count_unseen_steps(self, count: int) -> None:
-        """Takes in that the training began this many steps before its run. They count as warm-up."""
+        """Records that this many steps ran before profiling began. They count as warm-up."""
         self._policy.first_step = 0
         self._steps_before[TRAIN] -= count
 

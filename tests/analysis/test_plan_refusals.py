@@ -193,3 +193,41 @@ def test_data_parallel_has_a_note_and_no_memory(monkeypatch):
 def test_the_step_time_is_given_only_for_the_sampled_batch():
     result = train([(8, 4)] * 4)
     assert (result.plan().step_ms, result.plan(batch_size=16).step_ms) == (result.total("total_ms"), None)
+
+
+class TimeFirst(nn.GRU):
+    def forward(self, x):
+        return super().forward(x)[0]
+
+
+def test_a_layer_that_takes_time_first_makes_the_batch_size_ambiguous():
+    with pytest.raises(ValueError, match="ambiguous. Give sampled_batch_size"):
+        train([(32, 8)] * 4, model=TimeFirst(4, 16)).plan(batch_size=32)
+    assert train([(32, 8)] * 4, model=TimeFirst(4, 16, batch_first=True)).plan().batch_size == 32
+
+
+class Skip(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.down, self.up = nn.Conv2d(3, 16, 3, padding=1), nn.ConvTranspose2d(16, 16, 2, 2)
+
+    def forward(self, x):
+        x = self.down(x)
+        return torch.cat([x, self.up(nn.functional.max_pool2d(x, 2))], 1)
+
+
+@pytest.mark.parametrize(("make", "channels"), [(Skip, 3), (lambda: nn.Conv2d(16, 4, 1), 16)])
+def test_convolutions_that_copy_their_images_are_not_planned_too_low(make, channels):
+    small, large = (train([(size, channels, 1024)] * 4, model=make()) for size in (5, 20))
+    real = large.total("peak_bytes")
+    assert small.plan(batch_size=20).peak_bytes >= 0.98 * real
+
+
+def test_a_printed_list_of_patterns_can_be_given_again():
+    result = train([(8, 1)] * 4, model=nn.Sequential(wide(), nn.Linear(4096, 4), wide()))
+    assert result.plan(checkpoint="0, 2").checkpoint == ("0", "2")
+
+
+def test_a_plan_says_when_a_step_that_was_not_sampled_had_other_lengths(capsys):
+    result = train([(8, 100)] * 4 + [(8, 102)])
+    assert "this plan is for the lengths in 8x100x4" in shown(result.plan(batch_size=16), capsys)

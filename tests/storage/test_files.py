@@ -67,6 +67,19 @@ def test_the_second_format_still_opens_whole():
     assert [part for part in old["pool"] if part not in new["pool"]] == []
 
 
+def test_the_third_format_still_opens_whole():
+    """The same model, on batches of 4: two samples, a validation batch, and a footprint."""
+    result = load(FIXTURES / "version3.json")
+    assert (result.steps, result.stages, len(result.table("step"))) == ([1, 3], ["train", "validate"], 4)
+    assert [rows(result)["first"][c] for c in ("forward_macs", "params", "compute_dtype")] == [512, 144, "float32"]
+    assert result.plan().peak_bytes == pytest.approx(result.total("peak_bytes", stat="max"), rel=0.02)
+    assert result.plan(batch_size=400).peak_bytes > 400 * 4 * (8 + 16)  # The batch and the first layer's result.
+    result.save("again.json")
+    old, new = (json.loads(path.read_text()) for path in (FIXTURES / "version3.json", Path("again.json")))
+    assert load("again.json") == result
+    assert [part for part in old["pool"] if part not in new["pool"]] == []
+
+
 def test_what_the_first_format_lacks_is_unknown():
     result = load(FIXTURES / "version1.json")
     assert [result.total(column) for column in ("overhead", "ideal_ms", "headroom_ms", "optimizer_flops")] == [None] * 4

@@ -13,7 +13,12 @@ __all__ = ["Finding", "code", "device", "drift", "findings", "memory", "rates", 
 
 @dataclass(frozen=True)
 class Finding:
-    """Something to change. `layer` is a layer's name, a group such as `layers.*.mlp`, or a row in brackets.
+    """Describes one thing to change in a training.
+
+    Attributes:
+        code: The kind of finding, such as `input-bound`.
+        layer: A layer's name, a group such as `layers.*.mlp`, or a row in brackets such as `(data)`.
+        message: The evidence, the advice, and what it can save.
 
     Example:
         >>> [finding.code for finding in load("lightning_logs").findings()]
@@ -28,7 +33,7 @@ class Finding:
 
 
 def findings(analysis: Analysis) -> list[Finding]:
-    """Those with the most at stake first."""
+    """Returns all findings, beginning with those that can save the most."""
     hits = [(name, hit) for name, rule in RUN_RULES.items() for hit in rule(analysis)]
     if analysis.samples:
         evidence = Evidence(analysis)

@@ -19,7 +19,7 @@ from ..tables.work import Work
 from .code import at_line
 from .rules import NOTICEABLE_MS, WORTH_SAVING, Evidence, Hit, rule
 
-_WITNESSES = 5  # Samples for an operator's median. All of a long run's would take too long to go through.
+_MOST_SAMPLES = 5  # For an operator's median. All of a long run's would take too long to go through.
 _LOW_PRECISIONS = ("bfloat16", "float16", "float8", "int8")
 _UNDER_AUTOCAST = (
     "linear",
@@ -108,7 +108,7 @@ def _gains(run: Evidence, sample: Sample, columns: dict[str, Array]) -> dict[tup
 
 @rule("headroom")
 def _headroom(run: Evidence) -> Iterator[Hit]:
-    samples = _typical(run, _WITNESSES)
+    samples = _typical(run, _MOST_SAMPLES)
     far = [_far_from_ideal(run, sample) for sample in samples]
     gains = [_gains(run, sample, columns) for sample, columns in zip(samples, far, strict=True)]
     medians = (

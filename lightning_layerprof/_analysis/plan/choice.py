@@ -10,7 +10,7 @@ from fnmatch import fnmatchcase
 from itertools import groupby
 
 from ..._data.records import Footprint
-from ..names import readings_of
+from ..names import display_names_of
 from ..tables.groups import group_names
 
 _NUMBERS = re.compile(r"\[(\d+(?:[-,]\d+)+)\]")  # Such as [0-5,8].
@@ -24,7 +24,7 @@ class LayerNames:
         self._footprint = footprint
         self._full = [layer.name for layer in footprint.model.layers]
         self._groups = group_names(footprint.model)
-        self._printed = {name: reading.path for name, reading in readings_of(footprint.model).items()}
+        self._printed = {name: reading.path for name, reading in display_names_of(footprint.model).items()}
 
     def full(self, layers: Iterable[int]) -> tuple[str, ...]:
         """Returns the names that `named_modules` gives."""
@@ -85,6 +85,9 @@ class LayerNames:
         for names in (full, printed):
             if found := {layer for layer, both in names if pattern in both}:
                 return found
+        if ", " in pattern:  # As `in_words` prints them.
+            parts = [self._matching(part) for part in pattern.split(", ")]
+            return set().union(*parts) if all(parts) else set()
         globs = _expanded(pattern)
         for names in (full, printed):
             if found := {layer for layer, (name, _) in names for glob in globs if fnmatchcase(name, glob)}:

@@ -10,8 +10,8 @@ from functools import cache, cached_property, lru_cache
 
 import numpy as np
 
-from ..._data.records import ProfileData
-from ..._data.units import size
+from ..._data.records import RECOMPUTE, TRAIN, ProfileData
+from ..._data.units import shapes, size
 from ..analysis import Analysis
 from ..tables.cube import Array
 from .budget import Budget, bytes_in
@@ -128,8 +128,16 @@ class Planner:
 
     def notes(self, memory: int | None = None) -> Iterator[str]:
         """Yields what a reader should know of these plans. `memory` is the budget as it was given."""
-        if len({sample.batch for sample in Analysis(self._data).samples}) > 1:
-            yield "The batch's shapes vary, so this is from the sample with the highest peak. Later ones may go higher."
+        seen = {sample.batch for sample in self._data.samples if sample.stage == TRAIN}
+        if longest := self._data.timing.longest_batch.get(TRAIN):
+            seen.add(longest.shapes)
+        if len(seen) > 1:
+            yield (
+                f"The batch's shapes vary, and this plan is for the lengths in {shapes(list(self.footprint.batch))}. "
+                "A larger batch is often padded to more than that, so profile your longest examples."
+            )
+        if RECOMPUTE in self.footprint.phases["phase"]:
+            yield "The profiled run already checkpoints some layers, and this plan assumes that it still does."
         yield from self.budget.notes(memory)
 
     @cached_property

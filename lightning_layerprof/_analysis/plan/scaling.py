@@ -36,6 +36,8 @@ class Scaling:
     def __init__(self, data: ProfileData, footprint: Footprint, sampled_batch_size: int | None) -> None:
         self._footprint = footprint
         leading = {shape[0] for shape in footprint.batch if shape}
+        if any(layer.is_time_first for layer in footprint.model.layers):
+            leading.update(map(int, footprint.most_growth))  # The second dimension is as likely.
         self.sampled_batch_size = sampled_batch_size or (leading.pop() if len(leading) == 1 else None) or None
         # A batch may come flattened with its tokens.
         sizes = sorted(map(int, footprint.most_growth), key=lambda each: each != self.sampled_batch_size)

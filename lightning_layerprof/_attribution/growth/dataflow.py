@@ -59,7 +59,9 @@ class Dataflow:
                     self.results[block] = view
                     del finished_at[block]
             made = [(block, each) for each in operation.made if (block := find(each.address, each.time)) is not None]
-            finished_at |= {block: operation.end for block, _ in made}
+            # A transposed convolution reads its own result, to return a copy of it.
+            reads_own = operation.name == "aten::_convolution"
+            finished_at |= {block: each.time if reads_own else operation.end for block, each in made}
             self.operations.append(Linked(operation, operands, made))
         timed: list[tuple[int, Linked | Batch]] = [(each.operation.start, each) for each in self.operations]
         self.events = sorted([*ledger.batches, *timed], key=itemgetter(0))

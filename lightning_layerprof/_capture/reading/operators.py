@@ -33,14 +33,14 @@ class EventKind:
     detail: Any
     is_view: bool = False
     is_leaf: bool = False  # What it calls cannot change its cost.
-    has_formula: bool = False  # Or else needs its operands all the same.
+    needs_operands: bool = False  # For its formula, or for the flow of data.
     needs_lists: bool = False
     may_need_lists: bool = False  # If it turns out to have a kernel of its own.
 
 
 @dataclass(frozen=True)
 class Source:
-    """A piece as torch has recorded it."""
+    """The raw output of torch's profiler for one piece of a step, with what is needed to read it."""
 
     results: Any
     private: Any  # torch's private names for recording.
@@ -51,7 +51,9 @@ class Source:
 
 
 class OperatorReader:
-    """Each call into torch's objects costs more than all that we do with its result, so it makes as few as it can.
+    """Builds spans from the events of operators.
+
+    Each access to torch's event objects costs more than all that we do with its result, so it makes as few as it can.
 
     Args:
         source: What to read.
@@ -124,7 +126,7 @@ class OperatorReader:
             if name in self._meanings:
                 self.marked[name] = span
             self.read_inside(span, event, about if about.kind == OP else EventKind(RANGE, None))
-            if about.has_formula or (about.kind == OP and not about.is_leaf and not _calls_operators(span)):
+            if about.needs_operands or (about.kind == OP and not about.is_leaf and not _calls_operators(span)):
                 self.read_operands(span, event, event.extra_fields, about, with_target=False)
 
     def _read_instants(self, listed: list[Any], found: list[AnySpan], outer: AnySpan) -> None:

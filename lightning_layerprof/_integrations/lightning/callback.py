@@ -43,6 +43,15 @@ class LayerProfiler(Profiler, _Callback):
 
     Steps are those of the logger's x axis. A Trainer needs only one: `at_steps` and `stages` add to its schedule.
 
+    Args:
+        every_n_steps: Takes one sample in each so many steps. "auto" spaces them to cost at most 1%.
+        warmup_steps: How many steps run before the first sample.
+        at_steps: Steps to sample as well.
+        dirpath: Where the profile is saved, if not in the logger's folder.
+        summary: Whether to print the summary when the run ends.
+
+    These are the most used options. docs/api.md describes them all.
+
     Raises:
         TypeError, ValueError: If an option is of the wrong type, or out of range.
 

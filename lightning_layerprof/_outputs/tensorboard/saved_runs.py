@@ -61,10 +61,10 @@ class SavedRuns:
 
         A rank or stage that the run lacks may come from an old link, and gives the default.
         """
-        whole = self._analysis(run)
-        stages = whole.whole.stages
+        saved = self._analysis(run)
+        stages = saved.whole.stages
         stage = stage if stage in stages[1:] else ""
-        chosen = whole = whole.of_stage(stage or whole.stage)
+        chosen = whole = saved.of_stage(stage or saved.stage)
         rank = rank if rank in map(str, whole.data.ranks) else ""
         before = self._analysis(baseline).of_stage(whole.stage) if baseline else None
         if rank:
