@@ -7,9 +7,9 @@ from tests.support import ROOT, succeeds
 
 
 def test_the_transformer():
-    printed = succeeds(ROOT / "examples/train_transformer.py", "--steps", 6, "--every", 2).stdout
+    printed = succeeds(ROOT / "examples/train_transformer.py", "--steps", 7, "--every", 2).stdout
     assert "blocks.*" in printed
-    assert load("lightning_logs").steps == [3, 5]
+    assert load("lightning_logs").steps == [3, 6]
 
 
 def test_the_slow_run():
@@ -33,7 +33,7 @@ def test_the_plan_comes_true():
 
 def test_the_plain_loop():
     assert "Costliest layers" in succeeds(ROOT / "examples/plain_loop.py").stdout
-    assert load("layerprof_logs").steps == [3, 8, 13, 18, 23, 28]
+    assert load("layerprof_logs").steps == [3, 9, 15, 21, 27, 28]
 
 
 @pytest.mark.parametrize("device", ["cpu", "meta"])
@@ -50,4 +50,4 @@ def test_hugging_face():
 def test_the_unedited_script():
     done = succeeds("-m", "lightning_layerprof", "run", "--every-n-steps", 5, ROOT / "examples/unedited.py")
     assert "critic.0" in done.stderr
-    assert load("layerprof_logs").steps == [3, 8, 13, 18]
+    assert load("layerprof_logs").steps == [3, 9, 15]

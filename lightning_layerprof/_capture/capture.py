@@ -233,7 +233,6 @@ class Capture:
                 self._stop_profiler()
         finally:
             self._inventory.clear()
-            self.model_state.optimizers.clear()
             self.marks.meanings.clear()
             self.error = None
             self._on_piece = lambda _: None

@@ -51,7 +51,8 @@ class ModelState:
     def __init__(
         self, inventory: Inventory, device: Device, optimizers: Iterable[Optimizer], on_release: Callable[..., None]
     ) -> None:
-        self.optimizers = list(optimizers)
+        # By id. A script may drop its optimizer while a step is being recorded.
+        self.optimizers = weakref.WeakValueDictionary({id(optimizer): optimizer for optimizer in optimizers})
         self.has_updated = False
         self._inventory = inventory
         self._devices = device.all
@@ -73,15 +74,14 @@ class ModelState:
         for _, parameter, layer in self._inventory.parameters:
             if parameter.is_leaf and parameter.grad is not None:
                 self._hold(parameter.grad, GRADIENTS, layer, held, watch=True)
-        for optimizer in self.optimizers:
+        for optimizer in self.optimizers.values():
             self._optimizer_state(optimizer, held, watch=True)
         return held
 
     def after_update(self, optimizer: Optimizer) -> list[Held]:
         """Returns an optimizer's gradients and state. A loop may clear the gradients right after the update."""
         self.has_updated = True
-        if not any(optimizer is known for known in self.optimizers):
-            self.optimizers.append(optimizer)
+        self.optimizers[id(optimizer)] = optimizer
         held: list[Held] = []
         for group in optimizer.param_groups:
             for parameter in group["params"]:

@@ -100,7 +100,7 @@ class Sampler:
                 raise capture.error
             return None
         self._failures, self.traced_kernels = 0, capture.time_source is TimeSource.KERNELS
-        self._seen_optimizers = [weakref.ref(optimizer) for optimizer in capture.model_state.optimizers]
+        self._seen_optimizers = [weakref.ref(optimizer) for optimizer in capture.model_state.optimizers.values()]
         self._familiar_ns[step.stage] = capture.cpu_ns if capture.events <= piece_size.USUAL_EVENTS else 0
         if capture.time_source in _SILENT_TRACER and "ns" not in sample.work:
             self._avoided.add(capture.time_source)

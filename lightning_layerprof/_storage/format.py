@@ -64,7 +64,8 @@ def _plain(part: object) -> object:
     if isinstance(part, array):
         return part.tolist()
     if isinstance(part, Model):
-        return {"layers": part.layers, "parameters": part.parameters}
+        layers = [layer if layer.is_time_first else layer[:-1] for layer in part.layers]
+        return {"layers": layers, "parameters": part.parameters}
     return part
 
 

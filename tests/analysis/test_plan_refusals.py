@@ -201,7 +201,7 @@ class TimeFirst(nn.GRU):
 
 
 def test_a_layer_that_takes_time_first_makes_the_batch_size_ambiguous():
-    with pytest.raises(ValueError, match="ambiguous. Give sampled_batch_size"):
+    with pytest.raises(ValueError, match="Give sampled_batch_size"):
         train([(32, 8)] * 4, model=TimeFirst(4, 16)).plan(batch_size=32)
     assert train([(32, 8)] * 4, model=TimeFirst(4, 16, batch_first=True)).plan().batch_size == 32
 

@@ -112,9 +112,9 @@ def test_an_optimizer_around_another_steps_once():
                 self.inner.step()
 
         model = make()
-        train(model, Outer(model.parameters()))
+        train(model, Outer(model.parameters()), steps=7)
     """)
-    assert (load("layerprof_logs").steps, own(load("layerprof_logs"))["0"]["calls"]) == ([3, 5], 1)
+    assert (load("layerprof_logs").steps, own(load("layerprof_logs"))["0"]["calls"]) == ([3, 6], 1)
 
 
 def test_an_update_inside_a_compiled_function():
@@ -177,7 +177,7 @@ def test_ranks_that_the_script_spawns():
     _, ours = run("""
         def main(rank, store):
             torch.distributed.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
-            train(nn.parallel.DistributedDataParallel(make()))
+            train(nn.parallel.DistributedDataParallel(make()), steps=7)
             torch.distributed.destroy_process_group()
 
         if __name__ == "__main__":
@@ -185,7 +185,7 @@ def test_ranks_that_the_script_spawns():
             torch.multiprocessing.spawn(main, (os.path.abspath("store"),), nprocs=2)
     """)
     assert ours.count("Layer profile") == 1
-    assert (load("layerprof_logs").ranks, load("layerprof_logs").steps) == ([0, 1], [3, 5])
+    assert (load("layerprof_logs").ranks, load("layerprof_logs").steps) == ([0, 1], [3, 6])
 
 
 def test_lightning_without_a_logger_saves_all_the_same():

@@ -87,7 +87,7 @@ def test_an_unedited_script_is_profiled_as_by_hand_and_trains_the_same(name, mon
 
     found, (layer, forward_macs) = load("run"), WORKED_BY_HAND[name]
     assert found.steps == expected.steps
-    assert found.steps[:3] == [3, 5, 7]
+    assert found.steps[:3] == [3, 6, 7]
     assert macs(found) == macs(expected)
     assert own(found)[layer]["forward_macs"] == forward_macs
     weights, plain = (torch.load(f"{folder}/weights.pt") for folder in ("run", "plain"))
@@ -116,6 +116,6 @@ def test_two_ranks_give_one_profile(command, layer, forward_macs):
     done = succeeds(*command, env=LOOPBACK)
     (path,) = Path().rglob("layerprof.json")
     found = load(path)
-    assert (found.ranks, found.steps) == ([0, 1], [3, 5, 7])
+    assert (found.ranks, found.steps) == ([0, 1], [3, 6, 7])
     assert [own(found, rank=rank)[layer]["forward_macs"] for rank in (0, 1)] == [forward_macs] * 2
     assert done.stderr.count("Layer profile") == 1

@@ -84,7 +84,7 @@ def test_output_that_is_lost_is_an_error():
 
 
 def test_a_crash_is_no_regression(monkeypatch, capsys):
-    monkeypatch.setattr(show, "load", lambda _: 1 // 0)
+    monkeypatch.setattr(show, "open_profile", lambda _: 1 // 0)
     assert main(["show", SAVED]) == 2
     assert "ZeroDivisionError" in capsys.readouterr().err
 

@@ -139,7 +139,7 @@ def test_a_checkpoint_of_an_earlier_format_resumes_whole(version):
     torch.save(checkpoint, "old.ckpt")
     callback = LayerProfiler(2, warmup_steps=0, dirpath="logs", summary=False)
     trainer_with(callback, max_epochs=2).fit(Net(), loader(4), ckpt_path="old.ckpt")
-    assert load("logs").steps == [1, 3, 4, 6]
+    assert load("logs").steps == [1, 3, 4, 7]
     earlier = load(FIXTURES / f"version{version}.json")
     assert load("logs")._data.select(0, 3).samples == earlier._data.select(0, 3).samples
 

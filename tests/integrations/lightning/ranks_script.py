@@ -45,7 +45,7 @@ if __name__ == "__main__":
     case, profiled = sys.argv[1], sys.argv[2] == "profiled"
     torch.manual_seed(0)
     strategy = {"spawn": "ddp_spawn", "fsdp2": case == "fsdp2" and ModelParallelStrategy(2, 1)}.get(case, "ddp")
-    callback = LayerProfiler(2, warmup_steps=1)
+    callback = LayerProfiler(None, at_steps=[1, 3, 5, 7])
     trainer = trainer_with(*[callback] * profiled, strategy=strategy, devices=2, logger=case != "spawn")
     trainer.fit(Distributed(case), loader(16))
     if trainer.is_global_zero and profiled:

@@ -22,7 +22,7 @@ def test_it_logs_on_the_loggers_own_axis_and_into_its_file():
             self.log("batch", float(batch_idx))
             return super().training_step(batch, batch_idx)
 
-    callback = LayerProfiler(2, warmup_steps=1, summary=False, tensor_stats=True)
+    callback = LayerProfiler(None, at_steps=[1, 3, 5], summary=False, tensor_stats=True)
     trainer_with(callback, logger=True, log_every_n_steps=1, accumulate_grad_batches=2).fit(Logging(), loader(12))
     folder = Path("lightning_logs/version_0")
     assert len(list(folder.glob("events.*"))) == 1
