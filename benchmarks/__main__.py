@@ -9,7 +9,7 @@ import warnings
 import lightning
 import torch
 
-from . import coverage, fidelity, gate, growth, host_bound, large_steps, overhead, plan, standin
+from . import coverage, estimates, fidelity, gate, growth, host_bound, large_steps, leaks, overhead, plan, standin
 
 PARTS = {
     "cost": overhead.sample_cost,
@@ -26,9 +26,12 @@ PARTS = {
     "breadth": coverage.breadth,
     "compiled": coverage.compiled,
     "gate": gate.gate,
+    "leaks": leaks.rates,
     "plan": plan.accuracy,
     "architectures": plan.breadth,
     "planning": plan.speed,
+    "estimating": estimates.speed,
+    "estimates": estimates.accuracy,
 }
 
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from ._analysis.findings import Finding
     from ._costs import register_flops
+    from ._integrations.estimate.api import estimate
     from ._integrations.huggingface.callback import HFLayerProfiler as HFLayerProfiler
     from ._integrations.lightning.callback import LayerProfiler
     from ._integrations.oneshot import profile
@@ -19,7 +20,18 @@ if TYPE_CHECKING:
     __version__: str
 
 # Without HFLayerProfiler, as `import *` must not need transformers.
-__all__ = ["Finding", "LayerProfiler", "Plan", "Profile", "Recorder", "Table", "load", "profile", "register_flops"]
+__all__ = [
+    "Finding",
+    "LayerProfiler",
+    "Plan",
+    "Profile",
+    "Recorder",
+    "Table",
+    "estimate",
+    "load",
+    "profile",
+    "register_flops",
+]
 
 # Imported on first use, so that reading a saved profile needs neither torch nor Lightning.
 _HOMES = {
@@ -30,6 +42,7 @@ _HOMES = {
     "Profile": "_profile",
     "Recorder": "_integrations.recorder",
     "Table": "_table",
+    "estimate": "_integrations.estimate.api",
     "load": "_profile",
     "profile": "_integrations.oneshot",
     "register_flops": "_costs",

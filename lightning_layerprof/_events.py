@@ -172,6 +172,7 @@ class Tick(NamedTuple):
     time: int
     line: str
     function: str
+    held_ns: int = 0  # How long the look kept the interpreter's lock from the step.
 
 
 class CompiledCall(NamedTuple):
@@ -269,6 +270,7 @@ class TimeSource(enum.Enum):
     HOST_ONLY = enum.auto()  # An accelerator that cannot be traced.
     SILENT = enum.auto()  # An accelerator whose tracer was asked, and delivered nothing.
     NONE = enum.auto()  # The meta device.
+    FAKE = enum.auto()  # Fake tensors, which unlike the meta device's have their memory followed.
 
 
 @dataclass

@@ -202,6 +202,8 @@ class Profile:
 
     def __repr__(self) -> str:
         layers = len(self._all.latest.model.layers) if self._data.samples else 0
+        if self._data.run.is_estimate:
+            return f"<Profile: an estimate of {layers} layers>"
         return f"<Profile: {len(self.steps)} samples of {layers} layers>"
 
     def _repr_html_(self) -> str:

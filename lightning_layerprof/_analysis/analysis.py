@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -11,14 +12,17 @@ import numpy as np
 from .._data import records
 from .._data.columns import CATALOGUE, SHARE_SUFFIX, check_choice
 from .._data.records import BRACKETS, PHASES, STAGES, Model, ProfileData, Sample
+from .._data.units import ESTIMATE
 from .tables import headroom, places, whole_run, work
 from .tables.calls import call_cube, called_alike
 from .tables.cube import STATS, Array, Cube, in_batches, ratio, stacked
 from .tables.grid import Grid, Row, plain_number, rows_of
 from .tables.groups import group_names
+from .tables.holders import holder_grid
 from .tables.layers import layer_cube, owner_values, parameter_values
+from .weights import weighted
 
-KINDS = ("layer", "group", "type", "op", "call", "parameter", "phase", "step", "stage", "line", "label")
+KINDS = ("layer", "group", "type", "op", "call", "parameter", "phase", "step", "stage", "line", "label", "holder")
 _TREES = ("layer", "group", "type", "call")
 
 # Public columns of the whole step that are stored as facts, and the factor between the two.
@@ -27,6 +31,7 @@ _FACTS = {
     "activation_bytes": ("activation_bytes", 1),
     "rss_bytes": ("rss_bytes", 1),
     "cpu_percent": ("cpu_percent", 1),
+    "padding": ("padding", 1),
     "latency_ms": ("unprofiled_ns", 1e6),
     "overlap_ms": ("overlap_ns", 1e6),
     "hidden_communication_ms": ("hidden_communication_ns", 1e6),
@@ -37,7 +42,7 @@ TOTALS = tuple(
     for name, column in CATALOGUE.items()
     if column.reduction != "none"
     or name in (*_FACTS, *_OF_PHASES, "flops_per_s", "utilization", "intensity", "kernel_coverage", "formula_coverage")
-    or name == "overhead"
+    or name in ("overhead", "items_per_s", "tokens_per_s")
 )
 
 
@@ -51,7 +56,8 @@ class Analysis:
             check_choice("stage", stage, STAGES)
         self.whole = data  # With every stage, and the slow samples.
         self.stage = stage or next(iter(data.stages), records.TRAIN)
-        self.data = data.select(rank, step, self.stage)
+        selected = data.select(rank, step, self.stage)
+        self.data = replace(selected, samples=weighted(selected.samples, data))
         self.samples = self.data.samples
         self._step = step
         self._cubes: dict[tuple[str, bool], Cube] = {}
@@ -107,6 +113,8 @@ class Analysis:
         check_choice("stat", stat, STATS)
         if by == "stage":
             return whole_run.stage_grid(self.whole)
+        if by == "holder":
+            return holder_grid(self.whole.run.census)
         if by == "step":
             return whole_run.step_grid(self.whole, self.stage, self._step)
         if not self.samples:
@@ -116,6 +124,7 @@ class Analysis:
         inclusive = inclusive and by in _TREES
         steps = len(self.data.steps)
         caption = f"{stat.capitalize()} of {steps} step{'s' * (steps != 1)}"
+        caption = ESTIMATE.removesuffix(".") if self.data.run.is_estimate else caption
         caption += "; a row includes the layers below it." if inclusive else "."
         if by == "line":
             rows = tuple(sorted(rows, key=lambda row: -(row["total_ms"] or 0)))
@@ -132,6 +141,8 @@ class Analysis:
         check_choice("stat", stat, STATS)
         if column == "overhead":
             return whole_run.overhead(self.whole.timing)
+        if column in ("items_per_s", "tokens_per_s"):
+            return self._throughput(column.removesuffix("_per_s"))
         return plain_number(float(self.step.reduced(column, stat)[0]), column) if self.samples else None
 
     def costliest(self, by: str, column: str, count: int, columns: Sequence[str] | None = None) -> list[Row]:
@@ -164,6 +175,16 @@ class Analysis:
     def mean_step(self) -> Row:
         """Returns the mean figures of the whole step, as one row."""
         return rows_of(self.step, "mean")[1][0]
+
+    def _throughput(self, unit: str) -> float | None:
+        layers = self.latest.model.layers if self.samples else ()
+        # Without an embedding, a matrix of integers is no text. Time-first batches do not lead with their examples.
+        is_meant = (
+            any("Embedding" in each.type for each in layers)
+            if unit == "tokens"
+            else not any(each.is_time_first for each in layers)
+        )
+        return whole_run.per_second(self.whole.timing, self.stage, unit) if is_meant else None
 
     def _whole(self, by: str, column: str, stat: str) -> float | None:
         """Returns the total that a row's share is taken of."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from .._data import records
-from .._data.units import duration, label, percent
+from .._data.units import ESTIMATE, label, percent
 from .analysis import Analysis
 from .tables.cube import known, ratio, reduce
 
@@ -13,12 +13,24 @@ _CLOSE = 0.15  # Steps of one run differ by about as much.
 
 
 def basis(analysis: Analysis) -> str:
+    """Returns a few sentences on the samples behind the means, and on how well their times agree with other steps."""
     run, steps = analysis.data.run, analysis.data.steps
-    count = f"{len(steps)} of {run.samples_taken:,}" if run.samples_taken > len(steps) else len(steps)
+    device = label(run.device_name or run.device)
+    if run.is_estimate:
+        return f"{ESTIMATE} It is for {device}."
     samples = (
-        f"Mean of {count} samples, steps {steps[0]}-{steps[-1]}" if len(steps) > 1 else f"1 sample, step {steps[0]}"
+        f"Mean of {len(steps)} samples, steps {steps[0]} to {steps[-1]}"
+        if len(steps) > 1
+        else f"1 sample, step {steps[0]}"
     )
-    return f"{samples}, on {label(run.device_name or run.device)}. {_trust(analysis)}".rstrip()
+    texts = [f"{samples}, on {device}."]
+    if len(steps) > 1 and analysis.stage == records.TRAIN and run.samples_taken > len(steps):
+        texts.append(
+            f"They are spread over the {run.samples_taken:,} that were taken; the rest were dropped to save space."
+        )
+    if extra := len({sample.step for sample in analysis.extra_samples} - {*steps}):
+        texts.append(f"The means leave out {extra} more of unusually slow or large steps.")
+    return " ".join([*texts, _trust(analysis)]).rstrip()
 
 
 def model_title(analysis: Analysis) -> str:
@@ -26,14 +38,15 @@ def model_title(analysis: Analysis) -> str:
     outermost = [layer for layer in model.layers if layer.parent == 0]
     is_trace = model.parameters is None  # Its root is of our making.
     named = outermost[0] if is_trace and len(outermost) == 1 else model.layers[0]
-    return label(named.type) + " (compiled)" * _is_compiled(analysis)
+    return label(named.type) + " (compiled)" * is_compiled(analysis)
 
 
 def has_device_times(analysis: Analysis) -> bool:
     return analysis.total("device_ms") is not None
 
 
-def _is_compiled(analysis: Analysis) -> bool:
+def is_compiled(analysis: Analysis) -> bool:
+    """Returns whether any of the model ran under torch.compile."""
     sample = analysis.latest
     has_generated_kernels = (np.asarray(sample.work["flags"], dtype=int) & records.ESTIMATED_FLOPS).any()
     has_inlined_layers = (np.asarray(sample.owners["flags"], dtype=int) & records.UNCOUNTED).any()
@@ -51,9 +64,9 @@ def _trust(analysis: Analysis) -> str:
     if factor is None:
         return "No unsampled step confirms the times."
     if abs(factor - 1) <= _CLOSE:
-        return f"Times can be trusted: within {percent(max(abs(factor - 1), 0.01))} of unsampled steps."
-    unsampled = f"unsampled steps take {duration(analysis.total('latency_ms', 'median') or 0)}"
+        return f"Times are within {percent(max(abs(factor - 1), 0.01))} of those of unsampled steps."
+    unsampled = "compared with unsampled steps of the same shape"
     if factor < 1:
-        return f"Times read {percent(1 - factor)} low: {unsampled}."
+        return f"Times read {percent(1 - factor)} low, {unsampled}."
     where = "idle time" if has_device_times(analysis) else "small layers"
-    return f"Times read {percent(factor - 1)} high, most of all {where}: {unsampled}."
+    return f"Times read {percent(factor - 1)} high, {unsampled}, most of all {where}."

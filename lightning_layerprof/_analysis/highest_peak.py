@@ -16,7 +16,7 @@ class HighestPeak(NamedTuple):
 
     peak: Peak
     where: str  # Its step, and its rank if there are several.
-    usual_bytes: float  # The median of the samples' peaks.
+    usual_bytes: float  # The peak of the middle sample.
     step_ms: float | None  # Of its own step.
     timeline: list[tuple[float, int, str]]  # Milliseconds into that step, bytes and phase.
 
@@ -36,4 +36,4 @@ def highest_peak(analysis: Analysis) -> HighestPeak | None:
     scale = min(1e-6, step_ms / ns[-1]) if step_ms and ns and ns[-1] else 1e-6
     timeline = [(at * scale, held, PHASES[phase]) for at, held, phase in zip(ns, nbytes, phases, strict=True)]
     where = f"step {sample.step}" + (f" of rank {sample.rank}" if len(analysis.data.ranks) > 1 else "")
-    return HighestPeak(peak, where, float(np.nanmedian(peaks)), step_ms, timeline)
+    return HighestPeak(peak, where, float(np.nanpercentile(peaks, 50, method="lower")), step_ms, timeline)

@@ -17,7 +17,7 @@ _LISTED_NUMBERS = 3
 class DisplayName(NamedTuple):
     """Holds the name of a layer or group as it is shown to people."""
 
-    path: str  # Without the wrappers around the whole model, and without type qualifiers.
+    path: str  # As `named_modules` has it, or a pattern of such names. It has no type qualifier.
     own: str  # Within its parent.
     parent: str | None = None  # The full name of the layer or group above.
 
@@ -38,7 +38,7 @@ def display_name(analysis: Analysis, name: str) -> DisplayName:
 def adds_to_name(kind: str | None, path: str) -> bool:
     """Returns whether the type `kind` says more than the name does.
 
-    In a trace a layer is named after its type, and a wrapper reads as its type.
+    In a trace a layer is named after its type.
     """
     last = path.rpartition(".")[2]
     return bool(kind) and kind not in (last, last.rpartition("_")[0])
@@ -56,7 +56,7 @@ def _display_names(analysis: Analysis) -> dict[str, DisplayName]:
 def display_names_of(model: Model) -> dict[str, DisplayName]:
     """Returns the display name of each layer and group, by its full name."""
     layers, groups, own = model.layers, group_names(model), own_names(model)
-    wrappers, folded = _wrappers(model, own), _folded_parts(model, groups, own)
+    folded = _folded_parts(model, groups, own)
     found = {"": DisplayName(label(""), label(""))}
     for index, layer in enumerate(layers[1:], 1):
         parent = layer.parent
@@ -64,23 +64,8 @@ def display_names_of(model: Model) -> dict[str, DisplayName]:
             (layer.name, layers[parent].name, label(own[index])),
             (groups[index], groups[parent], label(folded[groups[index]])),
         ):
-            path = part if parent in wrappers else f"{found[above].path}.{part}"
-            found[name] = DisplayName(label(layer.type) if index in wrappers else path, part, above)
+            found[name] = DisplayName(f"{found[above].path}.{part}" if parent else part, part, above)
     return found
-
-
-def _wrappers(model: Model, own: list[str]) -> set[int]:
-    """Returns the root and the chain of only children below it. A list is left out, as a bare number names nothing."""
-    children = defaultdict(list)
-    for index, layer in enumerate(model.layers):
-        children[layer.parent].append(index)
-    chain = [0]
-    while len(children[chain[-1]]) == 1:
-        (only,) = children[chain[-1]]
-        if not children[only] or any(own[child].isdigit() for child in children[only]):
-            break
-        chain.append(only)
-    return set(chain)
 
 
 def _folded_parts(model: Model, groups: list[str], own: list[str]) -> dict[str, str]:

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-import math
+import sys
 from collections import Counter
 from collections.abc import Iterable
-from itertools import groupby
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
 from .._data import units
-from .._data.records import MEMORY_KINDS, PHASES, Sample
+from .._data.records import MEMORY_KINDS, PHASES, TRAIN
 from .analysis import Analysis
 from .tables.cube import Cube, known, ratio, reduce, stacked
+from .tables.whole_run import typical_steps
 from .tables.work import phase_ms
+from .weights import phases_of
 
 _LISTED = 3
 
@@ -67,7 +69,7 @@ def notes(analysis: Analysis) -> list[str]:
         found.append(f"Step{'s' * (count > 1)} {listed} left out: {reason}.")
     if not analysis.samples:
         return found
-    found += _about_phases(analysis)
+    found += _about_weights(analysis)
     coverage = known(reduce(analysis.step.values["kernel_coverage"], "min")[0])  # Of any rank.
     if coverage is not None and coverage < 1:
         found.append(
@@ -79,20 +81,51 @@ def notes(analysis: Analysis) -> list[str]:
     return list(dict.fromkeys([*found, *_without_formula(analysis)]))
 
 
-def _about_phases(analysis: Analysis) -> list[str]:
-    """A phase is a stretch of samples with the same number of trained parameters."""
+class Stretch(NamedTuple):
+    """One phase of a run, in words."""
 
-    def trained(sample: Sample) -> int:
-        return sum(math.prod(each.shape or ()) for each in sample.model.parameters or () if each.trainable)
+    steps: str
+    cause: str
+    step_time: str  # The median of all its steps.
+    peak: str  # The highest of its samples.
 
-    samples = [sample for sample in analysis.samples if sample.rank == analysis.samples[0].rank]
-    counts = {id(sample.model): trained(sample) for sample in {id(each.model): each for each in samples}.values()}
-    phases = [(count, next(its).step) for count, its in groupby(samples, lambda sample: counts[id(sample.model)])]
-    if len(phases) < 2:
-        return []
-    listed = ", ".join(f"{units.amount(count)} at step {step}" for count, step in phases[:_LISTED])
-    more = ", and so on" * (len(phases) > _LISTED)
-    return [f"The run had {len(phases)} phases, and the means are across them. Trained parameters: {listed}{more}."]
+
+def run_phases(analysis: Analysis) -> list[Stretch]:
+    """Returns the phases of the training, or nothing if it had only one."""
+    phases = phases_of(analysis.whole) if analysis.stage == TRAIN else []
+    steps, found = typical_steps(analysis.whole.timing, TRAIN), []
+    for (first, cause), (end, _) in pairwise([(0, ""), *phases, (sys.maxsize, "")]) if phases else ():
+        ns = steps["ns"][(first <= steps["step"]) & (steps["step"] < end)] if steps else ()
+        peaks = [
+            each.facts.peak_bytes or 0
+            for each in (*analysis.samples, *analysis.extra_samples)
+            if first <= each.step < end
+        ]
+        found.append(
+            Stretch(
+                f"steps {first} to {end - 1}" if end < sys.maxsize else f"from step {first}",
+                cause,
+                units.duration(np.median(ns) / 1e6) if len(ns) else units.UNKNOWN,
+                units.size(max(peaks)) if any(peaks) else units.UNKNOWN,
+            )
+        )
+    return found
+
+
+def _about_weights(analysis: Analysis) -> list[str]:
+    found = []
+    if phases := run_phases(analysis):
+        found.append(f"The run had {len(phases)} phases. The means are across them, weighted by their steps.")
+    sizes, weights = np.array([(each.facts.batch_elements or 0, each.weight) for each in analysis.samples]).T
+    elements = typical_steps(analysis.whole.timing, analysis.stage).get("elements", np.zeros(1))
+    if (
+        sizes.all()
+        and (elements > 0).all()
+        and abs(gap := np.average(sizes, weights=weights) / elements.mean() - 1) > 0.1
+    ):
+        how = f"{units.percent(abs(gap))} {'larger' if gap > 0 else 'smaller'}"
+        found.append(f"The sampled batches are {how} than the run's average one, and the means are of those.")
+    return found
 
 
 def _without_formula(analysis: Analysis) -> list[str]:

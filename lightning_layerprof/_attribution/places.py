@@ -78,7 +78,7 @@ def _time_by_line(walk: Walk, cells: list[Cell]) -> dict[tuple[str, str, int], i
         if cell in explained:
             its_ticks, its_times, real_share = explained[cell]
             for position, ns in _divide(start, end, its_times):
-                _, line, function = its_ticks[position]
+                _, line, function, _ = its_ticks[position]
                 found[line, function, cell.site.owner] += round(ns * real_share)
     return found
 

@@ -30,6 +30,7 @@ _NOT_MEASURED = {
     TimeSource.HOST_ONLY: ("device_ns", "syncs", "launches"),
     TimeSource.SILENT: ("ns", "device_ns", "syncs", "launches"),
     TimeSource.NONE: ("ns", "host_ns", "device_ns", "syncs", "launches"),
+    TimeSource.FAKE: ("ns", "host_ns", "device_ns", "syncs", "launches"),
     TimeSource.EVENTS: ("syncs",),
     TimeSource.KERNELS: (),
 }
@@ -123,7 +124,7 @@ class StepAttribution:
 
     def _settle_times(self, walk: Walk) -> None:
         """Gives each cell its share of the step's time, without the profiler's own."""
-        remove_overhead([*walk.sites, walk.parameters.pool], walk.recording.event_cost_ns)
+        remove_overhead(walk)
         shared = walk.parameters.shared_cells() + walk.compiled.shared_cells
         self._facts = replace(self._facts, data_measured=self._facts.data_measured or walk.saw_data)
         if walk.recording.time_source in (TimeSource.KERNELS, TimeSource.EVENTS):

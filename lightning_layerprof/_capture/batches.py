@@ -8,8 +8,9 @@ import torch
 
 from .._data.records import Shapes
 from .._events import OWN, Batch, BatchTensor, View
-from .._torch.nested import shapes_of, tensors_in
-from .._torch.tensors import PLAIN_TENSORS
+from .._torch.names import look_up
+from .._torch.nested import shapes_of, tensor_named, tensors_in
+from .._torch.tensors import OWN_OPERATORS, PLAIN_TENSORS, unobserved
 from .inventory import device_text
 from .marks import Marks
 from .model_state import ModelState
@@ -24,6 +25,25 @@ class Batches:
         self._is_announced = False
         self._first_layer: int | None = None
         self.largest: Shapes = ()
+        self._unmasked: list[torch.Tensor] = []  # They are read after the step, so as not to wait for the device.
+        self._positions = 0
+
+    @property
+    def padding(self) -> float | None:
+        """The share of zeros in the step's attention masks, or None if it had none."""
+        return 1 - sum(map(int, self._unmasked)) / self._positions if self._positions else None
+
+    def count_padding(self, batch: object) -> None:
+        """Takes in the attention mask of a batch, or of a model's arguments, if there is one."""
+        mask = tensor_named("attention_mask", batch)
+        if mask is not None and type(mask) is torch.Tensor and mask.dim() == 2 and not mask.is_meta:
+            key = self._marks.open(OWN)
+            try:
+                with unobserved(look_up(OWN_OPERATORS)):
+                    self._unmasked.append(torch.count_nonzero(mask))
+                self._positions += mask.numel()
+            finally:
+                self._marks.close(key)
 
     def announce(self, batch: object) -> None:
         """Takes in a batch as the loop has it. One without tensors tells nothing."""

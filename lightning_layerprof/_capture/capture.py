@@ -24,7 +24,7 @@ from .._torch import dynamo
 from .._torch.names import CORE, look_up
 from .._torch.profiler import TorchProfiler
 from .._torch.tensors import OWN_OPERATORS
-from . import heap
+from . import heap, machine
 from .attachments import Attachments
 from .batches import Batches
 from .calibration import Calibration
@@ -136,11 +136,13 @@ class Capture:
             piece.window_key = self.marks.open(PHASE, PhaseRange(phase))
             self.marks.point(OWN, held)
 
-    def note_batch(self, batch: object) -> None:
-        """Takes in the batch that the loop has handed to the step, or to one of its micro-batches."""
-        if self.is_recording:
+    def note_batch(self, batch: object, is_whole: bool) -> None:
+        """Takes in a micro-batch. Unless it `is_whole`, it is only the inputs of a layer that is about to be called."""
+        if self.is_recording and is_whole:
             self._cuts.between_passes()
             self.batches.announce(batch)
+        if self.is_recording:
+            self.attachments.run_or_disable(OWN_OPERATORS, self.batches.count_padding, batch)
 
     def pause(self) -> None:
         """Stops recording until the next `start`, as for a validation in the middle of the step."""
@@ -215,6 +217,8 @@ class Capture:
             rss_bytes=heap.process_bytes(),
             reserved_bytes=allocator and allocator.reserved_peak,
             foreign_bytes=self.device.foreign_bytes(),
+            padding=self.batches.padding,
+            machine_ns=machine.workload_ns(),
         )
         return replace(
             sample,

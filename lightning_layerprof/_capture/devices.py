@@ -67,6 +67,11 @@ class Device:
         """Returns all the memory that an accelerator offers, which is a little less than its nominal size."""
         return min(self._module.mem_get_info(each)[1] for each in self.all) if self._tells_capacity else None
 
+    def room_bytes(self) -> int | None:
+        """Returns what an accelerator has to spare at the highest peak so far."""
+        capacity, allocator = self.capacity_bytes(), self.allocator()
+        return capacity and allocator and max(0, capacity - (self.foreign_bytes() or 0) - allocator.peak)
+
     @property
     def _tells_capacity(self) -> bool:
         return self.reports_memory and hasattr(self._module, "mem_get_info")

@@ -48,6 +48,7 @@ class LayerCalls:
         marks: Opens the ranges.
         stats: Gets each layer's outputs, if they are wanted.
         before_call: Gets the layer and its input tensors. It may cut or abandon the recording.
+        addresses: Returns the addresses of some tensors' storages.
     """
 
     def __init__(
@@ -57,7 +58,9 @@ class LayerCalls:
         marks: Marks,
         stats: TensorStats | None,
         before_call: Callable[[int, list[torch.Tensor]], None],
+        addresses: Callable[[list[torch.Tensor]], list[int]] = _addresses,
     ) -> None:
+        self._addresses = addresses
         self._layer_of = layer_of
         self._private = private
         self._marks = marks
@@ -136,7 +139,7 @@ class LayerCalls:
         first = self._private.get_sequence_nr()
         call = Call(layer, (first, first), shapes_of(inputs))
         if inputs:
-            call.input_addresses = _addresses(inputs)
+            call.input_addresses = self._addresses(inputs)
             self.saw_subclass |= type(inputs[0]) not in PLAIN_TENSORS
             self.devices[layer] = device_text(inputs[0].device)
         self.running.calls.append(call)

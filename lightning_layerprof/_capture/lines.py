@@ -32,6 +32,16 @@ def _rank_of(path: str) -> int:
     return _FRAMEWORK if path.startswith((sysconfig.get_path("stdlib"), "<frozen")) else _USERS
 
 
+def is_users(path: str) -> bool:
+    """Returns whether a source file is the user's own, and not that of a library or of Python."""
+    return _rank_of(path) == _USERS
+
+
+def is_ours(path: str) -> bool:
+    """Returns whether a source file is part of this package."""
+    return _rank_of(path) == _OURS
+
+
 def frames_now() -> set[tuple[int, int]]:
     """Returns the identity and position of each running frame."""
     return {(id(frame), frame.f_lasti) for frame, _ in traceback.walk_stack(sys._getframe())}
@@ -64,22 +74,21 @@ class LineWatch:
     def _watch(self) -> None:
         began, pause = perf_counter_ns(), _SHORTEST_PAUSE_S
         while not self._running.acquire(timeout=pause):
+            woke = perf_counter_ns()
             # A collection would free the user's tensors on this thread, and can deadlock `_current_frames`.
             with without_garbage_collection():
-                self._look(frame := sys._current_frames().get(self._watched))
+                place = self._place_of(frame := sys._current_frames().get(self._watched))
                 function, frame = frame and frame.f_code.co_name, None
             self._on_look(function)
+            if place is not None and len(self._ticks) < _MOST_TICKS:
+                self._ticks.append(Tick(woke, *place, perf_counter_ns() - woke))
             pause = min(max((perf_counter_ns() - began) / 50e9, _SHORTEST_PAUSE_S), _LONGEST_PAUSE_S)
 
-    def _look(self, frame: FrameType | None) -> None:
+    def _place_of(self, frame: FrameType | None) -> tuple[str, str] | None:
+        """Returns the line and function of the innermost frame that is the user's, or else of the nearest to that."""
         best, best_rank = None, _OURS
         while frame is not None and best_rank < _USERS and (id(frame), frame.f_lasti) not in self._at_start:
-            if frame.f_code.co_name == "call_layer":
-                break  # A layer's time is explained by its own code.
             if (rank := _rank_of(frame.f_code.co_filename)) > best_rank:
                 best, best_rank = frame, rank
             frame = frame.f_back
-        if best is not None and len(self._ticks) < _MOST_TICKS:
-            code = best.f_code
-            line = f"{os.path.basename(code.co_filename)}:{best.f_lineno}"
-            self._ticks.append(Tick(perf_counter_ns(), line, code.co_name))
+        return best and (f"{os.path.basename(best.f_code.co_filename)}:{best.f_lineno}", best.f_code.co_name)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import partial
-from typing import Any
 
 import torch
 from torch.optim import Optimizer
@@ -16,17 +15,18 @@ from .._torch.tensors import bytes_of, identity_of, local_part
 from .devices import Device
 from .inventory import Inventory, device_text
 
+Locate = Callable[[torch.Tensor], tuple[int, int, str]]
+"""Returns the address of a tensor's storage, its size and its device. The address is 0 if it is not followed."""
 
-def _storage(tensor: torch.Tensor, devices: Collection[torch.device]) -> tuple[Any, int]:
-    """Returns a tensor's storage and its address, which is 0 if it has none on those devices."""
-    local = local_part(tensor)
-    if local is None or local.device not in devices:
-        return None, 0
+
+def _locate(devices: Collection[torch.device], tensor: torch.Tensor) -> tuple[int, int, str]:
+    if tensor.device not in devices:
+        return 0, 0, ""
     try:
-        storage = local.untyped_storage()
-        return storage, storage.data_ptr()
+        storage = tensor.untyped_storage()
+        return storage.data_ptr(), storage.nbytes(), device_text(storage.device)
     except RuntimeError:  # Sparse tensors and wrapper subclasses have no storage of their own.
-        return None, 0
+        return 0, 0, ""
 
 
 def _tensors_in(value: object) -> list[torch.Tensor]:
@@ -45,17 +45,23 @@ class ModelState:
         inventory: The model's tensors.
         device: The devices whose memory is followed.
         optimizers: Those that are known so far.
-        on_release: Gets the address of a watched storage as that is freed.
+        on_release: Gets the address of a watched storage as that is freed. None if frees are seen anyway.
+        locate: Finds a tensor's storage, if it is no real one.
     """
 
     def __init__(
-        self, inventory: Inventory, device: Device, optimizers: Iterable[Optimizer], on_release: Callable[..., None]
+        self,
+        inventory: Inventory,
+        device: Device,
+        optimizers: Iterable[Optimizer],
+        on_release: Callable[..., None] | None,
+        locate: Locate | None = None,
     ) -> None:
         # By id. A script may drop its optimizer while a step is being recorded.
         self.optimizers = weakref.WeakValueDictionary({id(optimizer): optimizer for optimizer in optimizers})
         self.has_updated = False
         self._inventory = inventory
-        self._devices = device.all
+        self._locate = locate or partial(_locate, device.all)
         self._on_cpu = device.main.type == "cpu"
         self._gradients_given: set[int] = set()
         self._on_release = on_release
@@ -117,7 +123,7 @@ class ModelState:
 
     def watch(self, storage: torch.UntypedStorage) -> None:
         """Has a storage's release reported. The CPU allocator does not do that for one older than the recording."""
-        if self._on_cpu:
+        if self._on_cpu and self._on_release is not None:
             self._watched.append(weakref.ref(storage, partial(self._on_release, storage.data_ptr())))
 
     def stop_watching(self) -> None:
@@ -171,11 +177,12 @@ class ModelState:
         # The last step's gradients are about to be freed, and then anything may get their addresses.
         owners = {} if kind == GRADIENTS and watch else self.owners
         owners[identity_of(tensor)] = layer
-        storage, address = _storage(tensor, self._devices)
-        if not address:
+        local = local_part(tensor)
+        address, nbytes, device = (0, 0, "") if local is None else self._locate(local)
+        if local is None or not address:
             return None
         owners[address] = layer
-        held.append(Held(address, storage.nbytes(), kind, layer, device_text(storage.device)))
+        held.append(Held(address, nbytes, kind, layer, device))
         if watch:
-            self.watch(storage)
+            self.watch(local.untyped_storage())
         return address

@@ -29,6 +29,7 @@ CHECKS: dict[str, Callable[[torch.device], Outcome]] = {
     "layer time, cuda_events=True": times.layer_time_by_events,
     "kernel coverage": times.kernel_coverage,
     "memory peak": memory.peak,
+    "estimated peak": memory.estimated_peak,
 }
 
 

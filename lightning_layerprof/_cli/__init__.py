@@ -7,10 +7,18 @@ import traceback
 from collections.abc import Sequence
 
 from .. import __version__
-from . import check, compare, export, plan, run, show
+from . import check, compare, estimate, export, plan, run, show
 from .streams import BAD_INPUT, complain, held_back
 
-_COMMANDS = {"run": run, "show": show, "plan": plan, "export": export, "compare": compare, "check": check}
+_COMMANDS = {
+    "run": run,
+    "show": show,
+    "plan": plan,
+    "estimate": estimate,
+    "export": export,
+    "compare": compare,
+    "check": check,
+}
 
 
 def _parser() -> argparse.ArgumentParser:

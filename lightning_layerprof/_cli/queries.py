@@ -43,6 +43,6 @@ def chosen_table(profile: Profile, options: argparse.Namespace) -> Table:
     table = profile.table(by, inclusive=not options.own, stat=options.stat or "mean", **which)
     table = table.where(type=options.type, name=options.name, depth=options.depth)
     if options.top is not None or options.sort:
-        column = options.sort or {"parameter": "params", "step": "step_ms"}.get(by, "total_ms")
+        column = options.sort or {"parameter": "params", "step": "step_ms", "holder": "bytes"}.get(by, "total_ms")
         table = table.top(column, len(table) if options.top is None else options.top)
     return table.select(*(name.strip() for name in options.columns.split(","))) if options.columns else table

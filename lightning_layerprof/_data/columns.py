@@ -29,7 +29,7 @@ TENSOR_STATISTICS = ("rms", "min", "max", "mean", "nonfinite")
 
 # In the order in which tables list them.
 CATALOGUE: dict[str, Column] = {
-    **_each(Column("text"), "name type function layer status"),
+    **_each(Column("text"), "name type function layer status kind"),
     **_each(Column("count"), "call depth count"),
     "calls": Column("count", "own"),
     "device": Column("text"),
@@ -63,11 +63,16 @@ CATALOGUE: dict[str, Column] = {
     "step_ms": Column("ms"),
     "reserved_bytes": Column("bytes"),
     **_each(Column("text"), "sampled slow"),
+    **_each(Column("number"), "items_per_s tokens_per_s"),
+    # Of a census.
+    "bytes": Column("bytes"),
+    "tensors": Column("count"),
+    **_each(Column("bytes"), "graph_bytes growth_bytes"),
     # Of the whole step alone.
     **_each(Column("ms"), "latency_ms data_ms communication_ms hidden_communication_ms idle_ms overlap_ms"),
     "rss_bytes": Column("bytes"),
     "cpu_percent": Column("number"),
-    **_each(Column("share"), "kernel_coverage formula_coverage overhead"),
+    **_each(Column("share"), "kernel_coverage formula_coverage overhead padding"),
 }
 
 

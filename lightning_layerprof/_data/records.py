@@ -146,6 +146,9 @@ TRAIN = "train"
 STAGES = (TRAIN, "validate", "test", "predict")
 CHECKPOINT, PROFILER, REST = "checkpoint", "profiler", "other"  # What else a run's wall time goes to.
 
+# What `Run.switched_on` may have.
+NO_WORKERS, PERSISTENT_WORKERS, GC_FREEZE, EXPANDABLE = "no workers", "persistent_workers", "gc.freeze", "expandable"
+
 PRODUCT_DTYPES = ("", "float32", "bfloat16", "float16", "float64", "float8", "int8", "complex64", "complex128", "other")
 
 
@@ -218,6 +221,9 @@ class Facts:
     operators_merged: bool = False
     skipped_update: bool = False  # The gradients were computed, but no optimizer stepped.
     has_unseen_threads: bool = False  # Some layers ran on threads that torch does not record.
+    batch_elements: int | None = None  # Of all the step's micro-batches, as the timer counts them.
+    padding: Finite | None = None  # The share of zeros in the batch's attention mask.
+    machine_ns: int | None = None  # What a small fixed workload took just after the step.
 
 
 @dataclass(frozen=True)
@@ -245,6 +251,7 @@ class Sample:
     texts: tuple[str, ...] = ()  # What `places` and `labels` refer to.
     places: Columns = field(default_factory=dict)  # A row per (line of code or callback, owner).
     labels: Columns = field(default_factory=dict)  # A row per (the user's range, phase).
+    weight: float = 1  # In a mean. An analysis works it out from the steps that the sample stands for; it is not saved.
 
 
 TABLES = tuple("work owners calls parameters peak_by_kind peak_by_phase timeline tensors places labels".split())
@@ -308,9 +315,70 @@ class Ceilings:
     bytes_per_s: Finite
 
 
+VARIABLE, UNKNOWN_HOLDER = "variable", "unknown"  # The kinds of holder that are not among MEMORY_KINDS.
+MOST_GRAPH_NODES = 100_000  # A census follows a holder's graphs no further.
+
+
+@dataclass(frozen=True)
+class Holder:
+    """Something that keeps tensors alive, such as a variable or the optimizer."""
+
+    name: str
+    kind: str
+    nbytes: int
+    tensors: int = 0  # Tensors that share their storage count as one.
+    place: str = ""  # For a local variable, the line that its function was at.
+    graph_bytes: int = 0  # The part that autograd has saved in graphs which the holder keeps alive.
+    graph_nodes: int = 0
+    growth: Finite | None = None  # Bytes a step, since the census before.
+
+    @property
+    def key(self) -> tuple[str, str]:
+        """Identifies it from one census to the next, between which its function may move to another line."""
+        return self.name, self.place.rpartition(":")[0]
+
+    @property
+    def title(self) -> str:
+        """Its name, with the place of a local variable."""
+        return f"{self.name} at {self.place}" if self.place else self.name
+
+
+@dataclass(frozen=True)
+class Census:
+    """The live tensors of one device at one moment. Its holders add up to the memory in use."""
+
+    step: int | None  # None after the run's last step.
+    device: str
+    holders: tuple[Holder, ...]  # Largest first.
+
+    @property
+    def nbytes(self) -> int:
+        """The memory in use."""
+        return sum(holder.nbytes for holder in self.holders)
+
+
+@dataclass(frozen=True)
+class Leak:
+    """Memory that kept growing from one step to another."""
+
+    holder: Holder | None  # None if the growth is not in tensors or their graphs.
+    device: str
+    first_step: int
+    last_step: int
+    bytes_per_step: Finite
+    full_at: int | None = None  # About the step at which memory will run out.
+
+
+class RunPhase(NamedTuple):
+    """The start of a stretch of training that is unlike the one before."""
+
+    step: int
+    cause: str
+
+
 @dataclass(frozen=True)
 class OutOfMemory:
-    """Where a run ran out of memory, and what held the memory then."""
+    """Where a run ran out of memory, and what held the memory then. The run's census is of that moment."""
 
     step: int | None
     stage: str
@@ -318,9 +386,12 @@ class OutOfMemory:
     layer: str | None
     batch: Shapes
     by_kind: Mapping[str, int]
-    holders: Mapping[str, int]  # The groups of layers that hold most, largest first.
+    holders: Mapping[str, int]  # Those that hold most, largest first.
     allocated: int | None = None
     reserved: int | None = None
+    requested: int | None = None  # The allocation that failed.
+    usual_batch: Shapes = ()
+    was_evaluating: bool = False  # The model was in evaluation mode.
 
 
 @dataclass(frozen=True)
@@ -343,6 +414,11 @@ class Run:
     ceilings: Ceilings | None = None
     setup_ns: int = 0  # The part of our time that more samples would not add to: measuring the ceilings.
     out_of_memory: OutOfMemory | None = None
+    phases: tuple[RunPhase, ...] = ()  # All but the first.
+    census: Census | None = None  # The latest.
+    leak: Leak | None = None
+    switched_on: tuple[str, ...] = ()  # Settings that a finding would otherwise advise.
+    is_estimate: bool = False  # Nothing ran: the step was worked out on fake tensors.
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from .columns import unit_of
 UNKNOWN = "?"
 ROOT = "(model)"
 CONVENTION = "MACs are multiply-adds; FLOPs are 2 x MACs plus elementwise work."
+ESTIMATE = "This is an estimate from fake tensors, so times are unknown."
 _COUNTED_IN_MODEL = ("total_macs", "total_flops", "read_bytes", "written_bytes")
 
 
@@ -89,7 +90,7 @@ def readable(row: dict[str, Any], column: str) -> str:
         "number": lambda number: f"{number:.3g}",
         "shapes": shapes,
     }[unit](value)
-    if column.startswith("change") and value > 0:
+    if column.startswith(("change", "growth")) and value > 0:
         return f"+{text}"
     mark = ">" if column in row.get("incomplete", ()) else "~" if column in row.get("estimated", ()) else ""
     return mark + text.replace("<0.1%", "0%") if mark else text

@@ -51,6 +51,11 @@ class Loop:
     def epoch_starts(self) -> None:
         """The next step is an epoch's first, which may be slow."""
         self._is_epochs_first = True
+        self.run.saw_loader(*self.workers())
+
+    def workers(self) -> tuple[int | None, bool]:
+        """Returns the number of the training loader's workers, if it is known, and whether they are persistent."""
+        raise NotImplementedError
 
     def epoch_ends(self, error: BaseException | None = None) -> None:
         """Ends the current step if it is complete, and discards it if not."""

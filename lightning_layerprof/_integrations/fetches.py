@@ -18,7 +18,9 @@ def time_fetches(patches: Patches, run: Run, collection: Collection | None = Non
     def fetched(call: FinishedCall) -> None:
         if call.error is None:
             iterator: Any = call.args[0]
-            run.waited(run.now() - call.token, getattr(iterator, "_num_yielded", 0) == 1, id(iterator))
+            run.waited(run.now() - call.token, is_first := getattr(iterator, "_num_yielded", 0) == 1, id(iterator))
+            if is_first:
+                run.saw_loader(getattr(iterator, "_num_workers", None), getattr(iterator, "_persistent_workers", False))
 
     try:
         patches.wrap(look_up(_FEATURE).BaseDataLoaderIter, "__next__", lambda _: run.now(), fetched)

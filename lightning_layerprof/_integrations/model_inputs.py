@@ -21,7 +21,7 @@ def watch_inputs(patches: Patches, model: nn.Module, run: Run) -> None:
 
     def starts(module: nn.Module, /, *args: object, **kwargs: object) -> bool:
         if is_watched := id(module) in watched and threading.get_ident() == thread:
-            run.got_batch((args, kwargs), is_whole=False)
+            run.got_batch((args, kwargs), is_whole=False, counts=len(outermost) == 1)
             patches.lift()
         return is_watched
 

@@ -73,13 +73,9 @@ def profile(
     if train is not None:
         check_flag("train", train)
     warmup, repeat = check_count("warmup", warmup, 0), check_count("repeat", repeat, 1)
-    for name, function in (("loss_fn", loss_fn), ("call", call)):
-        if function is not None and not callable(function):
-            raise TypeError(f"{name} must be a function, not {function!r}")
+    check_call(kwargs, loss_fn=loss_fn, call=call)
     if loss_fn is not None and not backward:
         raise ValueError("loss_fn needs backward=True")
-    if kwargs is not None and not isinstance(kwargs, Mapping):
-        raise TypeError(f"kwargs must be a dict, not {type(kwargs).__name__}")
     options = Options(
         every_n_steps=1,
         warmup_steps=0,
@@ -91,13 +87,13 @@ def profile(
         compiled_layers=compiled_layers,
         max_events=max_events,
     )
-    arguments = _arguments(model, inputs, kwargs or {})
+    arguments = arguments_for(model, inputs, kwargs or {})
     device = _device(model, arguments)
 
     def run(args: tuple[Any, ...], keywords: dict[str, Any]) -> None:
         output = model(*args, **keywords) if call is None else call(model, *args, **keywords)
         if backward:
-            loss = _default_loss(output) if loss_fn is None else loss_fn(output)
+            loss = default_loss(output) if loss_fn is None else loss_fn(output)
             del output
             if loss is None:
                 raise TypeError("loss_fn must return the loss, but it returned None")
@@ -150,9 +146,9 @@ def profile(
                 timed_run()
             except RuntimeError:
                 arguments = (arguments[0][0] + 0j,), arguments[1]
-        data = sample(Training(model, device=device), warmup, repeat)
+        data = sample(Training(model, device=device, is_one_shot=True), warmup, repeat)
         if any(transforms.NOTE in each.notes for each in data.samples) and _allocated(data) <= _SMALL_BYTES:
-            data = sample(Training(model, device=device, has_shapes_in_transforms=True), 0, repeat)
+            data = sample(Training(model, device=device, is_one_shot=True, has_shapes_in_transforms=True), 0, repeat)
     return Profile(replace(data, timing=Timing()))  # These were no steps of a run.
 
 
@@ -160,7 +156,17 @@ def _allocated(data: ProfileData) -> int:
     return max(sum(sample.owners.get("allocated", ())) for sample in data.samples)
 
 
-def _arguments(model: nn.Module, inputs: Any, kwargs: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+def check_call(kwargs: object, **functions: object) -> None:
+    """Raises TypeError unless `kwargs` is a dict and each of `functions` can be called, or they are None."""
+    for name, function in functions.items():
+        if function is not None and not callable(function):
+            raise TypeError(f"{name} must be a function, not {function!r}")
+    if kwargs is not None and not isinstance(kwargs, Mapping):
+        raise TypeError(f"kwargs must be a dict, not {type(kwargs).__name__}")
+
+
+def arguments_for(model: nn.Module, inputs: Any, kwargs: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Returns the model's arguments and keyword arguments, from `inputs` in any of the forms that `profile` takes."""
     if isinstance(inputs, Mapping):
         return (), {**inputs, **kwargs}
     if _is_shape(inputs):
@@ -195,11 +201,14 @@ def _device(model: nn.Module, arguments: object) -> torch.device:
     return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
 
 
-def _default_loss(output: Any) -> torch.Tensor:
+def default_loss(output: Any) -> torch.Tensor:
+    """Returns the output's `loss`, or else the sum of all its tensors."""
     own = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
     sums = [_sum(tensor) for tensor in _all_tensors(output if own is None else own, set()) if tensor.requires_grad]
     if not sums:
-        raise ValueError("backward=True, but no output needs a gradient. Is the model frozen? Or pass loss_fn.")
+        raise ValueError(
+            "There is no backward pass, as no output needs a gradient. Is the model frozen? Or pass loss_fn."
+        )
     return sum(sums[1:], sums[0])
 
 

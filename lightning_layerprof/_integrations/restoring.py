@@ -20,12 +20,7 @@ def left_as_found(model: nn.Module, device: torch.device, train: bool | None, ba
     Inside the block, `train` sets the mode unless it is None, and `backward` says whether autograd is on.
     """
     with contextlib.ExitStack() as restore:
-        on_accelerator = device.type not in ("cpu", "meta")
-        restore.enter_context(
-            torch.random.fork_rng([device] * on_accelerator, device_type=device.type if on_accelerator else "cuda")
-        )
-        restore.callback(random.setstate, random.getstate())
-        restore.callback(np.random.set_state, np.random.get_state())
+        restore.enter_context(same_random_state(device))
         if backward:
             restore.enter_context(torch.inference_mode(False))
         restore.enter_context(torch.set_grad_enabled(backward))
@@ -43,6 +38,19 @@ def left_as_found(model: nn.Module, device: torch.device, train: bool | None, ba
                     restore.callback(weight.data.copy_, weight.detach().clone())
         if train is not None:
             model.train(train)
+        yield
+
+
+@contextlib.contextmanager
+def same_random_state(device: torch.device) -> Iterator[None]:
+    """Restores the random generators of torch, Python and NumPy when the block ends."""
+    on_accelerator = device.type not in ("cpu", "meta")
+    with contextlib.ExitStack() as restore:
+        restore.enter_context(
+            torch.random.fork_rng([device] * on_accelerator, device_type=device.type if on_accelerator else "cuda")
+        )
+        restore.callback(random.setstate, random.getstate())
+        restore.callback(np.random.set_state, np.random.get_state())
         yield
 
 

@@ -25,6 +25,7 @@ _MAIN_COLUMNS = {
     "phase": ("total_ms", "total_flops", "peak_bytes"),
     "step": ("step_ms", "data_ms", "peak_bytes", "sampled", "slow"),
     "stage": ("count", "total_ms", "total_ms_share"),
+    "holder": ("bytes", "bytes_share", "tensors", "growth_bytes"),
     "line": ("function", "layer", "total_ms"),
     "label": ("calls", "forward_ms", "backward_ms", "total_ms", "total_flops"),
 }

@@ -87,7 +87,7 @@ class Engine:
         if run is None or self._publisher is None:
             return
         try:
-            run.end()
+            run.end(failed)
         finally:
             self.compile_watch.close()
         with self.errors.reporting("profiler", "finish the profile"):

@@ -1,26 +1,34 @@
-"""What can be told of an out-of-memory error afterwards, from its traceback and the model's state."""
+"""What can be told of an out-of-memory error from its message and its traceback."""
 
 from __future__ import annotations
 
+import re
 import traceback
 from collections import Counter
-from collections.abc import Sequence
-from types import FrameType
+from typing import NamedTuple
 
 import torch
-from torch.optim import Optimizer
 
-from .._analysis.tables.groups import group_names
-from .._capture.devices import Device
+from .._capture.census import variables_of
 from .._capture.inventory import Inventory
-from .._capture.model_state import ModelState
-from .._data.records import ACTIVATIONS, BRACKETS, MEMORY_KINDS, PHASES, TRAIN, Model, OutOfMemory, Sample, Shapes
+from .._data.records import UNKNOWN_HOLDER, Census, Shapes
 from .._torch.nested import shapes_of, tensors_in
-from .timer import Step
 
 _HOLDERS = 8
-_MESSAGES = ("out of memory", "can't allocate memory", "not enough memory")
+_OF_HOST = ("can't allocate memory", "not enough memory")
+_MESSAGES = ("out of memory", *_OF_HOST)
+_REQUEST = re.compile(r"tried to allocate ([\d.]+) (bytes|KiB|MiB|GiB)", re.IGNORECASE)
+_UNITS = {"bytes": 1, "kib": 2**10, "mib": 2**20, "gib": 2**30}
 _PHASE_OF_PACKAGE = {"torch.autograd": "backward", "torch.optim": "optimizer", "torch.utils.data": "data"}
+
+
+class Whereabouts(NamedTuple):
+    """Where in a step an error came."""
+
+    phase: str | None
+    layer: int | None  # The innermost that was running.
+    inputs: Shapes  # What the outermost was given.
+    was_evaluating: bool  # Whether the outermost was in evaluation mode.
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -30,83 +38,42 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, RuntimeError) and any(message in str(error) for message in _MESSAGES)
 
 
-def describe(
-    error: BaseException,
-    step: Step | None,
-    inventory: Inventory,
-    device: Device,
-    optimizers: Sequence[Optimizer],
-    sample: Sample | None,
-    last_operator: tuple[int, int] | None,
-) -> OutOfMemory:
-    """Returns the report on an error.
-
-    `sample` is of the failed step if that was being sampled, with the owner and phase of its `last_operator`, and
-    otherwise the latest one.
-    """
-    model = inventory.describe({}, str(device.main))
-    phase, layer, inputs = _whereabouts(error, inventory)
-    if last_operator is not None and layer is None:
-        layer = last_operator[0] if PHASES[last_operator[1]] == phase else None
-    by_kind, by_owner = _holdings(inventory, device, optimizers, sample, model)
-    holders: Counter[str] = Counter()
-    for owner, nbytes in by_owner.items():
-        holders[[*group_names(model), *BRACKETS][owner]] += nbytes
-    allocator = device.allocator()
-    return OutOfMemory(
-        step=step.number if step else None,
-        stage=step.stage if step else TRAIN,
-        phase=phase,
-        layer=None if layer is None else model.owner_names[layer],
-        batch=(step and step.batch) or inputs,
-        by_kind={MEMORY_KINDS[kind]: nbytes for kind, nbytes in (+by_kind).most_common()},
-        holders=dict((+holders).most_common(_HOLDERS)),
-        allocated=allocator and allocator.allocated,
-        reserved=allocator and allocator.reserved,
-    )
+def is_of_host(error: BaseException) -> bool:
+    """Returns whether it was the host's memory that ran out."""
+    return isinstance(error, MemoryError) or any(message in str(error) for message in _OF_HOST)
 
 
-def _whereabouts(error: BaseException, inventory: Inventory) -> tuple[str | None, int | None, Shapes]:
-    """The phase, the innermost layer that was running, and the shapes that the outermost one was given."""
+def requested_bytes(error: BaseException) -> int | None:
+    """Returns the size of the allocation that failed, if the message gives it."""
+    found = _REQUEST.search(str(error))
+    return round(float(found[1]) * _UNITS[found[2].lower()]) if found else None
+
+
+def whereabouts(error: BaseException, inventory: Inventory) -> Whereabouts:
+    """Returns what the traceback shows."""
     phase = layer = None
     inputs: Shapes = ()
+    was_evaluating = False
     for frame, _ in traceback.walk_tb(error.__traceback__):
         module, function = frame.f_globals.get("__name__", ""), frame.f_code.co_name
         if function == "_call_impl" and module == "torch.nn.modules.module":
-            its_layer, shapes = _call_in(frame, inventory)
-            if its_layer is not None:
+            values = variables_of(frame)
+            if (its_layer := inventory.layer_of.get(id(values.get("self")))) is not None:
                 phase = "recompute" if phase in ("backward", "recompute") else "forward"
-                layer, inputs = its_layer, inputs or shapes
+                was_evaluating |= layer is None and not getattr(values["self"], "training", True)
+                layer, inputs = its_layer, inputs or shapes_of(tensors_in((values.get("args"), values.get("kwargs"))))
         elif function in ("closure", "training_step", "validation_step", "test_step", "predict_step"):
             phase = "forward"  # Lightning runs these inside the optimizer's step.
         elif module != "torch.autograd.function":
             phase = next((its for package, its in _PHASE_OF_PACKAGE.items() if module.startswith(package)), phase)
-    return phase, layer, inputs
+    return Whereabouts(phase, layer, inputs, was_evaluating)
 
 
-def _call_in(frame: FrameType, inventory: Inventory) -> tuple[int | None, Shapes]:
-    values = frame.f_locals
-    found = inventory.layer_of.get(id(values.get("self")))
-    shapes = shapes_of(tensors_in((values.get("args"), values.get("kwargs"))))
-    if isinstance(values, dict):
-        values.clear()  # Before Python 3.13 it is a copy, which would hold the tensors after the frame is cleared.
-    return found, shapes
-
-
-def _holdings(
-    inventory: Inventory, device: Device, optimizers: Sequence[Optimizer], sample: Sample | None, model: Model
-) -> tuple[Counter[int], Counter[int]]:
-    """Bytes by kind and by owner: the state as it is now, and the activations as they were in a sample."""
-    by_kind: Counter[int] = Counter()
-    by_owner: Counter[int] = Counter()
-    state = ModelState(inventory, device, optimizers, lambda *_: None)
-    for _, nbytes, kind, owner, _ in {held.address: held for held in state.before()}.values():
-        by_kind[kind] += nbytes
-        by_owner[owner] += nbytes
-    state.stop_watching()
-    if sample is not None and len(sample.model.layers) == len(model.layers):
-        activations = sample.owners.get("activation", ())
-        for owner, nbytes in zip([*range(len(model.layers)), *range(-len(BRACKETS), 0)], activations, strict=False):
-            by_kind[ACTIVATIONS] += nbytes
-            by_owner[owner] += nbytes
-    return by_kind, by_owner
+def summed(census: Census | None) -> tuple[dict[str, int], dict[str, int]]:
+    """Returns the bytes of a census by kind, and those of its largest holders."""
+    by_kind: Counter[str] = Counter()
+    holders = [holder for holder in census.holders if holder.tensors] if census else []
+    for holder in holders:
+        by_kind[holder.kind] += holder.nbytes
+    named = [holder for holder in holders if holder.kind != UNKNOWN_HOLDER]
+    return dict(by_kind.most_common()), {holder.title: holder.nbytes for holder in named[:_HOLDERS]}

@@ -23,6 +23,7 @@ class Reason(enum.Enum):
     DUE = enum.auto()
     RETRY = enum.auto()  # No sample so far has had an update of the weights, which a plan needs.
     PHASE = enum.auto()  # Other parameters are being trained, or by another optimizer.
+    LEVEL = enum.auto()  # The steps' time or memory is no longer what it was at the last sample.
     SLOW = enum.auto()  # The steps just before it were slow.
     LARGER = enum.auto()  # Its batch is larger than any that was sampled.
 
@@ -93,20 +94,23 @@ class SamplingPolicy:
         spent = stage_ns.get(PROFILER, 0) + self._cost_ns
         return self._budget is None or spent <= self._budget * (sum(stage_ns.values()) + self._cost_ns)
 
-    def reason_off_schedule(self, step: int, is_stalled: bool) -> Reason | None:
-        """Returns the reason to sample a training step that is not due, if there is one and `allows` agrees."""
+    def reason_off_schedule(self, step: int, is_stalled: bool, has_level_moved: bool = False) -> Reason | None:
+        """Returns the reason to sample a training step that is not due, if there is one. `allows` has the last word."""
         if step == self._retry_at:
             return Reason.RETRY
         if self._phase_at is not None and step >= self._phase_at:
             return Reason.PHASE
-        # Each scheduled sample pays for one of a slow step.
-        return Reason.SLOW if is_stalled and self._may_take_slow and self._options.sample_slow_steps else None
+        if is_stalled:  # Each scheduled sample pays for one of a slow step.
+            return Reason.SLOW if self._may_take_slow and self._options.sample_slow_steps else None
+        return (
+            Reason.LEVEL
+            if has_level_moved and self._options.sample_slow_steps and self._has_room(Reason.LEVEL)
+            else None
+        )
 
     def phase_began(self, step: int) -> None:
         """Takes in a change in what is trained. That step makes the optimizer's state, so the next is sampled."""
-        taken = self._taken[TRAIN, Reason.PHASE]
-        # A GAN may freeze and unfreeze its halves all the time.
-        if self._every is not None and taken < _EXTRA_PER_SCHEDULED * self._taken[TRAIN, Reason.DUE]:
+        if self._has_room(Reason.PHASE):
             self._phase_at = self._phase_at or step + 1
 
     def is_larger(self, stage: str, batch: Shapes) -> bool:
@@ -116,7 +120,7 @@ class SamplingPolicy:
         length, elements = self._largest[stage]
         is_larger = batch_length(batch) > _LARGER * length or _elements(batch) > _LARGER * elements
         # In a sorted dataset every batch is larger.
-        return is_larger and self._taken[stage, Reason.LARGER] < _EXTRA_PER_SCHEDULED * self._taken[stage, Reason.DUE]
+        return is_larger and self._has_room(Reason.LARGER, stage)
 
     def allows(self, stage: str, reason: Reason, stage_ns: Mapping[str, int]) -> bool:
         """Returns whether the budget allows a sample off the schedule.
@@ -124,7 +128,9 @@ class SamplingPolicy:
         The automatic budget is for the long run, so it always allows a retry or a new phase, and the first for each
         other reason.
         """
-        is_free = self._options.max_overhead is None and (not reason.is_extra or not self._taken[stage, reason])
+        is_free = self._options.max_overhead is None and (
+            reason in (Reason.RETRY, Reason.PHASE) or not self._taken[stage, reason]
+        )
         return is_free or self.is_affordable(stage_ns)
 
     def sample_began(self, stage: str, reason: Reason) -> None:
@@ -145,6 +151,10 @@ class SamplingPolicy:
         retries = self._taken[TRAIN, Reason.RETRY]
         if needs_retry and self._every is not None and retries < len(_RETRY_AFTER):
             self._retry_at = step + _RETRY_AFTER[retries]
+
+    def _has_room(self, reason: Reason, stage: str = TRAIN) -> bool:
+        most = _EXTRA_PER_SCHEDULED * self._taken[stage, Reason.DUE]
+        return self._every is not None and self._taken[stage, reason] < most
 
     def _is_on_schedule(self, step: int, first: int) -> bool:
         if step in self._at_steps:

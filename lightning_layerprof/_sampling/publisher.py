@@ -136,13 +136,14 @@ class Publisher:
         data = self._collection.data
         analysis = Analysis(data, stage if stage in data.stages else None)
         if not self._is_main:
-            own = [*(f.message for f in findings(analysis) if f.code == "out-of-memory"), *data.run.notes]
+            own = [
+                *(f.message for f in findings(analysis) if f.code in ("out-of-memory", "memory-drift")),
+                *data.run.notes,
+            ]
             if own:
                 console.emit(summary.lines([f"Rank {self._destination.rank}: {text}" for text in own]))
         else:
-            console.emit(
-                summary.Summary(analysis, self._saved_at) if analysis.samples else summary.no_samples(analysis)
-            )
+            console.emit(summary.Summary(analysis, self._saved_at))
 
     def _open_folder(self, file: RunFile) -> None:
         folder = file.claim(self._collection.data)

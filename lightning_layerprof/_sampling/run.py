@@ -5,32 +5,40 @@ from __future__ import annotations
 import contextlib
 import functools
 import gc
+import os
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Concatenate, ParamSpec
 
+import torch
+
 from .._capture.capture import Capture
 from .._capture.compile_watch import CompileWatch
 from .._capture.heap import without_garbage_collection
+from .._capture.machine import QueueClock, reserve
 from .._capture.reasons import Abandoned
+from .._data import records
 from .._data.records import EPOCHS_FIRST, EXPECTED_SLOW, PROFILER, SAMPLED, SLOW, TRAIN, Sample
 from .._storage.collection import Collection
 from .._torch import signals
 from .._torch.guard import CallbackGuard
+from .._torch.names import MissingNameError, look_up
 from .._torch.nested import shapes_of, tensors_in
 from .errors import ErrorReporter
+from .memory_monitor import MemoryMonitor
 from .options import Options
 from .out_of_memory import is_out_of_memory
-from .phases import PhaseWatch
 from .policy import Reason, SamplingPolicy
 from .publisher import Publisher
+from .run_watch import RunWatch
 from .sampler import Sampler
 from .step_sample import StepSample
 from .timer import Step, StepTimer
 from .training import Training
 
 _P = ParamSpec("_P")
+_FROZEN_BY_PYTHON = 1000  # Objects. Some versions freeze a few hundred as they start.
 _VERDICT_AHEAD = 2  # Steps. Rank 0 decides so early that the others need not wait for it.
 
 
@@ -76,8 +84,14 @@ class Run:
         self._training, self._options, self._collection = training, options, collection
         self._policy, self._publisher, self._compile_watch, self._errors = policy, publisher, compile_watch, errors
         self._sampler = Sampler(training, options, collection, errors, compile_watch, now)
-        self.timer = StepTimer(collection.log, now, self._read_memory)
-        self._phases = PhaseWatch(training)
+        self._memory = MemoryMonitor(training, self._sampler, collection, errors, now, self._may_take_census)
+        self._queue_clock, self._reserve = QueueClock(), reserve()
+        self.timer = StepTimer(collection.log, now, lambda: self._memory.read(), self._queue_clock)
+        self._watch = RunWatch(training, collection, self.timer, self._memory)
+        self._next_node: Callable[[], int] = int
+        with contextlib.suppress(MissingNameError):
+            self._next_node = look_up("census").get_sequence_nr
+        self._first_node = 0  # Autograd's counter as the current step began.
         self._sample: StepSample | None = None  # Of the timer's current step.
         self._interrupted: list[StepSample | None] = []  # One for each of the timer's running stages.
         self._thread = threading.get_ident()
@@ -112,7 +126,7 @@ class Run:
             self._publisher.rewind(number)
         flags = EXPECTED_SLOW * (policy.is_warming_up(number) or is_epochs_first) | EPOCHS_FIRST * is_epochs_first
         step = self._new_step(TRAIN, number, flags)
-        if self._phases.has_changed(number, is_epochs_first):
+        if self._watch.step_begins(number, is_epochs_first):
             policy.phase_began(number)
         if self._publisher.decides_for_other_ranks and policy.is_due(number + _VERDICT_AHEAD):
             self._publisher.announce(number + _VERDICT_AHEAD, self._is_affordable())
@@ -120,8 +134,9 @@ class Run:
         if may_sample and policy.is_due(number):
             is_optional = policy.is_optional(TRAIN, number)
             reason = Reason.DUE if not is_optional or self._publisher.agree(number, self._is_affordable()) else None
-        if may_sample and reason is None and (extra := policy.reason_off_schedule(number, timer.slow_steps.is_stalled)):
-            reason = extra if self._allows(step, extra) else None
+        if may_sample and reason is None:
+            extra = policy.reason_off_schedule(number, timer.slow_steps.is_stalled, self._watch.has_level_moved)
+            reason = extra if extra and self._allows(step, extra) else None
         self._run(step, reason)
 
     @_guarded
@@ -156,22 +171,30 @@ class Run:
         self._run(step, Reason.DUE if is_taken else None)
 
     @_guarded
-    def got_batch(self, batch: object, is_whole: bool = True) -> None:
+    def got_batch(self, batch: object, is_whole: bool = True, counts: bool = True) -> None:
         """The step has a batch, or a micro-batch. A sample starts here if it is larger than any that was sampled.
 
         Args:
             batch: Its tensors, in any nesting.
             is_whole: False if these are only the inputs of a call, which the capture then sees for itself.
+            counts: False if another call of the step may be given the same examples.
         """
         step = self.timer.step
         if step is None or not step.is_running or threading.get_ident() != self._thread:
             return
-        self.timer.note_batch(step, shapes := shapes_of(tensors_in(batch)))
+        shapes = shapes_of(tensors := tensors_in(batch))
+        has_tokens = bool(shapes) and len(shapes[0]) == 2 and tensors[0].dtype in (torch.int64, torch.int32)
+        self.timer.note_batch(step, shapes, has_tokens, counts)
         if self._sample is None and self._policy.is_larger(step.stage, shapes) and self._allows(step, Reason.LARGER):
             self.timer.pause_step(step, step.stage)
             self._run(step, Reason.LARGER)
-        if is_whole and self._sample is not None:
-            self._sample.capture.note_batch(batch)
+        if self._sample is not None:
+            self._sample.capture.note_batch(batch, is_whole)
+
+    def saw_loader(self, workers: int | None, is_persistent: bool) -> None:
+        """The loop has begun a pass over a DataLoader with these settings."""
+        if not self.timer.stages and (workers == 0 or is_persistent):
+            self._collection.switch_on(records.PERSISTENT_WORKERS if is_persistent else records.NO_WORKERS)
 
     def waited(self, ns: int, is_epochs_first: bool = False, loader: object = None) -> None:
         """The loop has waited for data, inside a step or before it. `loader` identifies one pass over a loader."""
@@ -188,11 +211,13 @@ class Run:
         """
         if (step := self.timer.step) is None:
             return
-        if self._sample is None:
+        if (opened := self._sample) is None:
             self.timer.end_step(step, at)
         else:
             with without_garbage_collection():
-                self._finish_sample(step, self._sample, unprofiled_ns)
+                self._finish_sample(step, opened, unprofiled_ns)
+        if step.stage == TRAIN and not self._training.is_one_shot:
+            self._watch.step_ended(step, opened is not None and opened.reason.is_extra)
         if self.timer.unsampled.slowdown is not None:
             self._report_slowdown(self.timer.unsampled.slowdown)
         if self._publisher.is_save_due():
@@ -204,14 +229,18 @@ class Run:
     def discard_step(self, error: BaseException | None = None) -> None:
         """The step did not run to its end, because of `error` or because there was no batch for it."""
         if error is not None and is_out_of_memory(error):
+            self._reserve = None
             signals.install()
-            self._sampler.report_out_of_memory(error, self.timer.step, self._sample)
+            step, usual_batch = self.timer.step, self.timer.unsampled.usual_batch
+            self.timer.charge(PROFILER)
+            self._sampler.report_out_of_memory(error, step, self._sample, self._first_node, usual_batch)
         self._drop_step()
         self.timer.charge_between_steps()
 
     @_guarded
-    def end(self) -> None:
-        """Drops whatever is unfinished, and lets go of the model. Later calls do nothing."""
+    def end(self, failed: bool = False) -> None:
+        """Drops whatever is unfinished, takes the last census unless the run `failed`, and lets go of the model."""
+        self._reserve = None
         signals.install()
         try:
             self._drop_step()
@@ -219,10 +248,16 @@ class Run:
                 self._sample = self._interrupted.pop()
                 self.timer.end_stage()
                 self._drop_step()
+            self._note_settings()
+            if not failed and self._collection.latest(TRAIN) is not None and not self._training.is_one_shot:
+                self.timer.charge(PROFILER)
+                with self._errors.reporting("census", "count the live tensors"):
+                    self._memory.finish()
             self.timer.charge_between_steps()
         finally:
             self.has_ended = True
-            del self._sampler, self._training, self._phases
+            del self._sampler, self._training, self._watch, self._memory
+            self._queue_clock.close()
             gc.callbacks.remove(self._on_collection)
 
     def on_compile(self) -> None:
@@ -244,9 +279,15 @@ class Run:
             self.timer.charge_between_steps()
         self._errors.report("profiler", "take a sample", error)
 
-    def _read_memory(self) -> tuple[int, int]:
-        allocator = self._sampler.device.allocator()
-        return (allocator.peak, allocator.reserved) if allocator else (-1, -1)
+    def _note_settings(self) -> None:
+        if gc.get_freeze_count() > _FROZEN_BY_PYTHON:
+            self._collection.switch_on(records.GC_FREEZE)
+        if any("expandable_segments:True" in os.environ.get(f"PYTORCH_{it}ALLOC_CONF", "") for it in ("", "CUDA_")):
+            self._collection.switch_on(records.EXPANDABLE)
+
+    def _may_take_census(self) -> bool:
+        """The automatic budget makes up for a census by later samples. One that the user has set comes first."""
+        return self._options.max_overhead is None or self._is_affordable()
 
     def _is_affordable(self) -> bool:
         return self._policy.is_affordable(self.timer.accounts())
@@ -257,6 +298,7 @@ class Run:
     def _new_step(self, stage: str, number: int, flags: int) -> Step:
         self._drop_step()
         self._compile_watch.keep_watching()
+        self._first_node = self._next_node()
         return self.timer.new_step(stage, number, flags)
 
     def _run(self, step: Step, reason: Reason | None = None) -> None:
@@ -302,9 +344,8 @@ class Run:
         usual_ns = timer.unsampled.typical_ns(step.longest_batch) if step.stage == TRAIN else None
         timer.end_step(step, was_recorded=True)
         if sample is not None:
-            self._keep(
-                replace(sample, facts=replace(sample.facts, unprofiled_ns=unprofiled_ns or usual_ns)), step, opened
-            )
+            facts = replace(sample.facts, unprofiled_ns=unprofiled_ns or usual_ns, batch_elements=step.elements or None)
+            self._keep(replace(sample, facts=facts), step, opened)
         self._drop_step()
         timer.charge_between_steps()
         needs_retry = sample is not None and sample.facts.skipped_update and self._collection.footprint is None

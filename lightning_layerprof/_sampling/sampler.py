@@ -4,19 +4,23 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 from torch.optim import Optimizer
 
+from .._analysis.names import display_names_of
+from .._analysis.tables.groups import group_names
 from .._attribution.footprint import HIGHER, FootprintBuilder
-from .._capture import piece_size
+from .._capture import heap, piece_size
 from .._capture.capture import Settings
 from .._capture.ceilings import ceilings_of
+from .._capture.census import FailedStep, take_census
 from .._capture.compile_watch import CompileWatch
 from .._capture.inventory import Inventory
 from .._capture.reasons import TOO_LARGE, Abandoned
 from .._data.peaks import peak_flops_of
-from .._data.records import ACTIVATIONS, PRODUCT_DTYPES, TRAIN, Sample
+from .._data.records import ACTIVATIONS, PHASES, PRODUCT_DTYPES, TRAIN, Census, OutOfMemory, Sample, Shapes
 from .._events import TimeSource
 from .._storage.collection import Collection
 from .._torch.tensors import OWN_OPERATORS
@@ -130,17 +134,65 @@ class Sampler:
         if opened.capture.time_source is not TimeSource.NONE:
             opened.capture.attachments.run_or_disable(OWN_OPERATORS, self._measure_ceilings, sample)
 
-    def report_out_of_memory(self, error: BaseException, step: Step | None, opened: StepSample | None) -> None:
-        """Stores where the error came, and what held the memory. `opened` is the step's sample, if it has one."""
-        stage, rank = step.stage if step else TRAIN, self._collection.own_rank
-        unfinished = opened.finish(step.number, rank, stage) if step and opened else None
-        last_operator = opened.attribution.progress.last_operator if opened and unfinished else None
-        inventory, sample = (
-            Inventory(self._training.model, self._options.ignore),
-            unfinished or self._collection.latest(stage),
+    def census(self, step: int | None, on_host: bool = False, failed: FailedStep | None = None) -> Census:
+        """Returns the holders of the device's memory, or of the host's, at this moment."""
+        model, allocator = self._training.model, None if on_host else self.device.allocator()
+        inventory = Inventory(model, self._options.ignore)
+        device, total = (
+            (self.device.main, allocator.allocated) if allocator else (torch.device("cpu"), heap.process_bytes())
         )
-        report = out_of_memory.describe(error, step, inventory, self.device, self._optimizers(), sample, last_operator)
-        self._collection.describe(out_of_memory=report)
+        layers = []
+        if failed is not None:
+            described = inventory.describe({}, str(device))
+            names = display_names_of(described)
+            layers = [
+                (names[group].path, layer.parent)
+                for group, layer in zip(group_names(described), described.layers, strict=True)
+            ]
+        return Census(
+            step, str(device), take_census(model, inventory, self._optimizers(), device, total, layers, failed)
+        )
+
+    def report_out_of_memory(
+        self, error: BaseException, step: Step | None, opened: StepSample | None, first_node: int, usual_batch: Shapes
+    ) -> None:
+        """Stores where the error came, and what held the memory.
+
+        Args:
+            error: The error, with its frames.
+            step: The step that it has ended, if any.
+            opened: That step's sample, if it has one.
+            first_node: Autograd's counter as the step began.
+            usual_batch: The shapes of the steps before it.
+        """
+        inventory = Inventory(self._training.model, self._options.ignore)
+        phase, layer, inputs, was_evaluating = out_of_memory.whereabouts(error, inventory)
+        stage, number, allocator = step.stage if step else TRAIN, step.number if step else None, self.device.allocator()
+        is_early = step is None and not self._collection.log.stage_steps  # The launcher has not found the steps yet.
+        census = None
+        with self._errors.reporting("census", "count the live tensors"):
+            failed = FailedStep(error, first_node if step or is_early else None, layer or 0)
+            census = self.census(number, out_of_memory.is_of_host(error), failed)
+        names = inventory.describe({}, str(self.device.main)).owner_names
+        report = OutOfMemory(
+            number,
+            stage,
+            phase,
+            None if layer is None else names[layer],
+            (step and step.batch) or inputs,
+            *out_of_memory.summed(census),
+            allocated=allocator and allocator.allocated,
+            reserved=allocator and allocator.reserved,
+            requested=out_of_memory.requested_bytes(error),
+            usual_batch=usual_batch if stage == TRAIN else (),
+            was_evaluating=was_evaluating or not getattr(self._training.model, "training", True),
+        )
+        self._collection.describe(out_of_memory=report, census=census)
+        # Backward leaves no frame of a layer, but a recording knows its last operator. Reading that needs memory.
+        if layer is None and step and opened and opened.finish(step.number, self._collection.own_rank, stage):
+            owner, its_phase = opened.attribution.progress.last_operator or (0, None)
+            if its_phase is not None and PHASES[its_phase] == phase:
+                self._collection.describe(out_of_memory=replace(report, layer=names[owner]))
 
     def report_abandoned(self, step: Step, reason: Abandoned) -> None:
         """Notes that a step gave no sample, and warns where the user can do something about it."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import statistics
 from collections import deque
 
-from .._data.records import Shapes
+from .._data.records import Shapes, batch_length
 
 _MS = 10**6
 _RECENT, _LEAST_RECENT, _RENEWED_EVERY = 64, 5, 8
@@ -68,6 +68,12 @@ class UnsampledSteps:
         """Returns the median of the latest that had a batch of those shapes, or None if none had."""
         alike = [ns for ns, its_batch in self._latest if its_batch == batch][-_NEIGHBOURS:]
         return round(statistics.median(alike)) if alike else None
+
+    @property
+    def usual_batch(self) -> Shapes:
+        """The shapes of a batch of middle length among the latest."""
+        batches = sorted((batch for _, batch in self._latest), key=batch_length)
+        return batches[len(batches) // 2] if batches else ()
 
     def record(self, duration_ns: int, batch: Shapes = ()) -> None:
         """Takes in a step that was neither sampled nor slow."""

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import NamedTuple
 
 from .._data.records import EPOCHS_FIRST, EXPECTED_SLOW, REST, SLOW, TRAIN, Shapes, batch_length
@@ -28,6 +30,11 @@ class Step:
     is_running: bool = False
     batch: Shapes = ()  # The latest micro-batch.
     longest_batch: Shapes = ()
+    # Of all its micro-batches. 0 is unknown.
+    items: int = 0
+    tokens: int = 0
+    elements: int = 0
+    queued_before_ns: int = -1  # The reading of the wait for a core as the step began, unless it was interrupted.
 
 
 class OtherStage(NamedTuple):
@@ -54,16 +61,23 @@ class StepTimer:
     Args:
         log: Gets a row for each step, and the accounts.
         now: The clock, in nanoseconds.
-        read_memory: Returns the allocator's peak and its reserved bytes, with -1 for unknown.
+        read_memory: Returns the allocator's peak, its reserved bytes and the size of the process, with -1 for unknown.
+        read_queued: Returns how long the loop has waited for a core so far, or -1.
     """
 
-    def __init__(self, log: StepLog, now: Callable[[], int], read_memory: Callable[[], tuple[int, int]]) -> None:
+    def __init__(
+        self,
+        log: StepLog,
+        now: Callable[[], int],
+        read_memory: Callable[[], tuple[int, int, int]],
+        read_queued: Callable[[], int],
+    ) -> None:
         self.log = log
         self.step: Step | None = None
         self.stages: list[OtherStage] = []  # Those that are running, innermost last.
         self.slow_steps = SlowStepDetector()
         self.unsampled = UnsampledSteps()
-        self._now, self._read_memory = now, read_memory
+        self._now, self._read_memory, self._read_queued = now, read_memory, read_queued
         self._account, self._since = REST, now()
         self._wait: _Wait | None = None
         self._has_timed_training = False
@@ -93,7 +107,7 @@ class StepTimer:
 
     def new_step(self, stage: str, number: int, flags: int) -> Step:
         """Makes a step the current one, with the wait for data that came just before it. `run_step` starts its time."""
-        step = self.step = Step(stage, number, flags)
+        step = self.step = Step(stage, number, flags, queued_before_ns=self._read_queued())
         wait, self._wait = self._wait, None
         if wait is not None:
             step.ns = step.ahead_ns = step.data_ns = wait.ns
@@ -110,7 +124,7 @@ class StepTimer:
         """Stops the step's time, and charges what follows to `account`."""
         elapsed = self.charge(account)
         step.ns += elapsed * step.is_running
-        step.is_running = False
+        step.is_running, step.queued_before_ns = False, -1
 
     def note_wait(self, ns: int, is_epochs_first: bool, loader: object) -> None:
         """Takes in a wait for data, inside a step or before it. `loader` tells one pass over a loader from another."""
@@ -130,9 +144,20 @@ class StepTimer:
         elif (step := self.step) is not None and step.is_running:
             step.gc_ns += self._now() - self._collecting_since
 
-    def note_batch(self, step: Step, shapes: Shapes) -> None:
-        """Takes in the shapes of a micro-batch."""
+    def note_batch(self, step: Step, shapes: Shapes, has_tokens: bool, counts: bool) -> None:
+        """Takes in a micro-batch.
+
+        Args:
+            step: The current step.
+            shapes: Those of its tensors.
+            has_tokens: Whether the first tensor is a matrix of integers.
+            counts: Whether its examples are new to the step, as far as is known.
+        """
         step.batch = shapes
+        items, first_elements, elements = _sizes(shapes)
+        step.items += items * counts
+        step.tokens += first_elements * (has_tokens and counts)
+        step.elements += elements
         if not step.longest_batch or batch_length(shapes) > batch_length(step.longest_batch):
             step.longest_batch = shapes
 
@@ -155,7 +180,10 @@ class StepTimer:
             if not was_recorded and not lost and self._has_timed_training:
                 self.unsampled.record(step.ns, step.longest_batch)
             self._has_timed_training = True
-        figures = (-1 if step.data_ns is None else step.data_ns, lost, *self._read_memory(), step.gc_ns)
+        data_ns = -1 if step.data_ns is None else step.data_ns
+        queued_ns = -1 if step.queued_before_ns < 0 else max(-1, self._read_queued() - step.queued_before_ns)
+        sizes = step.items or -1, step.tokens or -1, step.elements or -1
+        figures = (data_ns, lost, *self._read_memory(), step.gc_ns, queued_ns, *sizes)
         self.log.add(step.stage, step.number, step.ns, figures, step.flags, step.longest_batch)
 
     def begin_stage(self, name: str, lengths: Sequence[float], is_continuous: bool) -> None:
@@ -168,3 +196,10 @@ class StepTimer:
         """Makes the step that the stage interrupted the current one again. It stays paused."""
         self.step = self.stages.pop().interrupted
         self.charge_between_steps()
+
+
+@lru_cache(maxsize=1024)
+def _sizes(batch: Shapes) -> tuple[int, int, int]:
+    """Returns a batch's examples (0 if its tensors disagree), the elements of its first tensor, and those of all."""
+    leading, elements = {shape[0] for shape in batch if shape}, [abs(math.prod(shape)) for shape in batch]
+    return max(leading.pop(), 0) if len(leading) == 1 else 0, sum(elements[:1]), sum(elements)

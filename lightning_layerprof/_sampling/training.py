@@ -40,4 +40,6 @@ class Training:
     opening_phase: Phase = FORWARD  # Of a step's work outside layers, until the loop says otherwise.
     steps_done: int = 0  # More than 0 if the training goes on from a checkpoint or an earlier call.
     has_shapes_in_transforms: bool = False  # Safe only if all temporaries under torch.func fit in memory at once.
+    steps_to_next_epoch: Callable[[], int | None] = lambda: None  # None if that is unknown, or if none will follow.
+    is_one_shot: bool = False  # The steps are repeats of one call, and there is no run to watch.
     has_other_profiler: bool = False  # The trainer will run torch's profiler itself, so nothing is sampled.

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from .._data.records import STAGES, TRAIN, ProfileData, Sample
-from .history import MAX_NUMBERS, MIN_SAMPLES_OF_SIDE, History
+from .history import MAX_NUMBERS, MIN_SAMPLES, MIN_SAMPLES_OF_RANK, History
 from .step_log import StepLog
 
 _MAX_SKIPPED = 100
@@ -81,6 +81,11 @@ class Collection:
         if text not in self.run.notes:
             self.describe(notes=(*self.run.notes, text))
 
+    def switch_on(self, setting: str) -> None:
+        """Notes a setting that findings must not advise."""
+        if setting not in self.run.switched_on:
+            self.describe(switched_on=(*self.run.switched_on, setting))
+
     def rewind(self, step: int) -> None:
         """Forgets `step` and the later ones, as training goes on from there."""
         for series, history in list(self._histories.items()):
@@ -93,7 +98,9 @@ class Collection:
         self.log.rewind(step)
         if self.footprint is not None and self.footprint.step >= step:
             self.footprint = None
-        self.describe(out_of_memory=self.run.out_of_memory if step else None)
+        if not step:
+            self.describe(out_of_memory=None, census=None, leak=None, switched_on=())
+        self.describe(phases=tuple(phase for phase in self.run.phases if phase.step < step))
         self.describe(skipped=tuple(skipped for skipped in self.run.skipped if skipped[0] < step))
 
     def _history(self, series: _Series) -> History:
@@ -101,7 +108,6 @@ class Collection:
             # All the other ranks together get as much room as this one.
             parts = 1 if series.rank == self.own_rank else max(1, self.run.world_size - 1)
             parts *= 1 if series.is_main else _SIDE_SHARE
-            is_own_training = series.is_main and series.rank == self.own_rank
-            history = History() if is_own_training else History(MAX_NUMBERS // parts, MIN_SAMPLES_OF_SIDE)
-            self._histories[series] = history
+            has_means = series.rank == self.own_rank and not series.is_extra
+            self._histories[series] = History(MAX_NUMBERS // parts, MIN_SAMPLES if has_means else MIN_SAMPLES_OF_RANK)
         return self._histories[series]

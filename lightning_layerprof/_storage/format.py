@@ -44,7 +44,7 @@ class Encoder:
 
         def stored(record: Sample | Footprint, tables: Sequence[str]) -> dict[str, object]:
             return (
-                vars(record)
+                {name: value for name, value in vars(record).items() if name != "weight"}
                 | {"facts": {name: value for name, value in vars(record.facts).items() if value is not None}}
                 | {name: pooled(getattr(record, name)) for name in LISTS if hasattr(record, name)}
                 | {table: {name: pooled(col) for name, col in getattr(record, table).items()} for table in tables}

@@ -11,12 +11,12 @@ from .._data.records import LISTS, TABLES, Sample, integers
 
 MAX_NUMBERS = 1_000_000
 MAX_SAMPLES = 1024
-MIN_SAMPLES = 8
-MIN_SAMPLES_OF_SIDE = 2
+MIN_SAMPLES = 12
+MIN_SAMPLES_OF_RANK = 2
 
 
 class History:
-    """Keeps one series of samples. When full it drops every second one, so the rest stay spread over the whole run.
+    """Keeps one series of samples. When full it drops one of each pair, so the rest stay spread over the whole run.
 
     The newest sample is always kept. What a sample has in common with the one before is stored once.
     """
@@ -47,7 +47,7 @@ class History:
         if self._newest_is_off_stride:
             self._count(self.samples.pop(), -1)
         self._keep(sample)
-        self._newest_is_off_stride = self.taken % self._stride != 0
+        self._newest_is_off_stride = not _is_chosen(self.taken, self._stride)
         self.taken += 1
         too_large = self._numbers > self._max_numbers and len(self.samples) >= 2 * self._min_samples
         if too_large or len(self.samples) > MAX_SAMPLES:
@@ -55,11 +55,15 @@ class History:
 
     def _thin(self) -> None:
         *older, newest = self.samples
-        for dropped in older[1::2]:
-            self._count(dropped, -1)
-        self.samples = [*older[::2], newest]
+        self.samples = []
+        for position, sample in enumerate(older):
+            if _is_chosen(position, 2):
+                self.samples.append(sample)
+            else:
+                self._count(sample, -1)
+        self.samples.append(newest)
         self._stride *= 2
-        self._newest_is_off_stride = (self.taken - 1) % self._stride != 0
+        self._newest_is_off_stride = not _is_chosen(self.taken - 1, self._stride)
 
     def _keep(self, sample: Sample) -> None:
         self.samples.append(sample)
@@ -74,6 +78,12 @@ class History:
                 self._numbers += change * size
             if not self._users[key]:
                 del self._users[key]
+
+
+def _is_chosen(position: int, stride: int) -> bool:
+    """Chooses one position in each stride. Always the first would meet work that recurs always, or never."""
+    block, offset = divmod(position, stride)
+    return offset == (block * 0x9E3779B1 >> 15) % stride
 
 
 def _parts(sample: Sample) -> Iterator[tuple[object, int]]:

@@ -11,7 +11,7 @@ from .._data.records import KEPT_EXTRA, SAMPLED, SLOW, STAGES, TRAIN, SeenBatch,
 
 MAX_ROWS = 16_384
 _MOST_EXTRA = MAX_ROWS // 16  # Of slow steps, and again of sampled ones.
-COLUMNS = ("stage", "step", "ns", "data_ns", "lost_ns", "peak", "reserved", "gc_ns", "flags")
+COLUMNS = tuple("stage step ns data_ns lost_ns peak reserved rss gc_ns queued_ns items tokens elements flags".split())
 _STAGE_NUMBERS = {stage: number for number, stage in enumerate(STAGES)}
 
 
@@ -36,7 +36,7 @@ class StepLog:
         self._keep(np.array([timing.steps.get(name, unknown) for name in COLUMNS], dtype=np.int64).T)
 
     def add(self, stage: str, step: int, ns: int, figures: tuple[int, ...], flags: int, batch: Shapes = ()) -> None:
-        """Takes in a step. `figures` are the columns from `data_ns` to `gc_ns`, with -1 for unknown."""
+        """Takes in a step. `figures` are the columns from `data_ns` to `elements`, with -1 for unknown."""
         self.stage_steps[stage] += 1
         if batch and (flags & SAMPLED or (stage, batch) != self._last_batch):
             self._last_batch = stage, batch

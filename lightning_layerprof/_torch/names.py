@@ -92,6 +92,17 @@ FEATURES = {
         | _in("torch._inductor.codecache", "FxGraphHashDetails")
         | _in("torch._inductor.virtualized", "V"),
     ),
+    "census": Feature(
+        "the holders of memory are unknown",
+        _in("torch._C", "DisableTorchFunction _autograd._get_sequence_nr"),
+    ),
+    "fake tensors": Feature(
+        "nothing can be estimated",
+        _in("torch._subclasses.fake_tensor", "FakeTensor FakeTensorMode UnsupportedOperatorException")
+        | _in("torch._subclasses.fake_tensor", "DataDependentOutputException DynamicOutputShapeException")
+        | _in("torch.utils._python_dispatch", "TorchDispatchMode")
+        | _in("torch._C", "_current_autograd_node _current_graph_task_id _autograd._get_sequence_nr"),
+    ),
     "data waits": Feature(
         "a plain loop's wait for its DataLoader is unknown",
         _in("torch.utils.data.dataloader", "_BaseDataLoaderIter"),

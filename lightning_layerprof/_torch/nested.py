@@ -28,6 +28,15 @@ def tensors_in(value: object, found: list[torch.Tensor] | None = None, depth: in
     return found
 
 
+def tensor_named(key: str, value: object, depth: int = 0) -> torch.Tensor | None:
+    """Returns the first tensor that a dict has under `key`, in the same nestings as `tensors_in` looks into."""
+    stored = value.data if isinstance(value, UserDict) else value
+    if isinstance(stored, dict) and isinstance(found := dict.get(stored, key), torch.Tensor):
+        return found
+    inner = (tensor_named(key, item, depth + 1) for item in _items(value)[:_MAX_ITEMS] if depth < _MAX_DEPTH)
+    return next((tensor for tensor in inner if tensor is not None), None)
+
+
 def shapes_of(tensors: list[torch.Tensor]) -> Shapes:
     """Returns the tensors' shapes, with RAGGED where the parts of a nested tensor differ."""
     return tuple([_nested_shape(tensor) if tensor.is_nested else tuple(tensor.shape) for tensor in tensors])

@@ -8,7 +8,9 @@ from typing import Literal, NamedTuple
 
 from ..._data import units
 from ..tables.grid import Grid, Row
+from .all_steps import ERROR, LEAST_STEPS, StepChange
 from .change import MIN_SAMPLES
+from .table import STEP
 
 _NAMED = 5
 
@@ -38,17 +40,21 @@ def judge(grid: Grid, time_percent: float | None, memory_percent: float | None) 
 
 
 def _time(grid: Grid, percent: float) -> Verdict:
-    step = grid.rows[-1]
+    *layers, step = grid.rows
     if step["noise_ms"] is None or not step["_reference_step_ms"]:
-        needs = f"needs {MIN_SAMPLES} timed samples in each run, no kernel lost"
+        needs = f"needs {MIN_SAMPLES} timed samples in each run, with no kernel lost"
         return Verdict("time", percent, "unknown", f"To tell a change from noise, --threshold {needs}")
     allowed, limit = percent / 100 * step["_reference_step_ms"], f"{percent:g}% of the step"
-    slower = (row for row in grid.rows if row["status"] in ("slower", "added"))
-    if names := _groups_above(allowed, slower, lambda row: row["_rate"] * (row["change_ms"] or 0)):
+    of_all_steps: StepChange | None = step["_all_steps"]
+    slower = (row for row in (layers if of_all_steps else grid.rows) if row["status"] in ("slower", "added"))
+    names = _groups_above(allowed, slower, lambda row: row["_rate"] * (row["change_ms"] or 0))
+    if of_all_steps is not None:
+        return _by_all_steps(of_all_steps, percent, names)
+    if names:
         return Verdict("time", percent, "failed", f"slower by more than {limit}", names)
     if (step["change_ms"] or 0) > allowed:
         measured = f"the step measures {units.percent(step['change'])} slower, but the machine may be the cause"
-        advice = "Record both runs again on a quiet machine, with 15 samples or more"
+        advice = f"Record both runs again, with 15 samples and {5 * LEAST_STEPS} steps or more"
         return Verdict("time", percent, "unknown", f"{measured}. {advice}")
     worst = max(row["_rate"] * (row["_worst_ms"] or 0) for row in grid.rows)
     if worst > allowed:
@@ -57,9 +63,35 @@ def _time(grid: Grid, percent: float) -> Verdict:
     return Verdict("time", percent, "passed", f"nothing is slower by more than {limit}")
 
 
+def _by_all_steps(found: StepChange, percent: float, slower_layers: tuple[str, ...]) -> Verdict:
+    allowed, limit = percent / 100, f"{percent:g}% of the step"
+    if found.least_change > allowed:
+        return Verdict("time", percent, "failed", f"slower by more than {limit}", (*slower_layers, STEP))
+    if slower_layers:
+        return Verdict("time", percent, "failed", f"slower by more than {limit}", slower_layers)
+    again = "Record both runs again on a quiet machine, one right after the other"
+    if abs(found.sizes - 1) > max(allowed, ERROR) / 2:
+        sizes = f"the batches of the two runs differ by {units.percent(abs(found.sizes - 1))} in size"
+        return Verdict("time", percent, "unknown", f"{sizes}. Record both with the same data and seed")
+    if found.change > allowed:
+        measured = f"the step measures {units.percent(found.change)} slower, which is within the noise of two runs"
+        return Verdict("time", percent, "unknown", f"{measured}. {again}")
+    if found.has_more_slow_steps:
+        return Verdict("time", percent, "unknown", f"most steps are as fast as before, but more are slow. {again}")
+    reason = f"the step is not slower by more than {percent:g}%"
+    if found.by_clock > 1 + allowed:
+        reason += (
+            f". By the clock it took {units.percent(found.by_clock - 1)} longer, as the machine was busier or slower"
+        )
+    return Verdict("time", percent, "passed", reason)
+
+
 def _memory(grid: Grid, percent: float) -> Verdict:
     *layers, step = grid.rows
     before, growth = step["_baseline_peak_bytes"], step["change_held_at_peak_bytes"]
+    if step["_shapes_differ"] and (growth is None or 100 * growth <= percent * before):
+        why = "the runs cannot be compared, as batches of other shapes were sampled"
+        return Verdict("memory", percent, "unknown", f"{why}. Record both with the same data and seed")
     if growth is None:
         return Verdict("memory", percent, "unknown", "--memory-threshold needs a recording of memory in each run")
     peaks = f"from {units.size(before)} to {units.size(before + growth)}"

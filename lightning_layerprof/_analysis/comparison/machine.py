@@ -7,12 +7,12 @@ from typing import NamedTuple
 import numpy as np
 
 from ..analysis import Analysis
-from ..tables.cube import Array, known
+from ..tables.cube import Array
 
 _TIME_SLICES_MS = 20  # A few of the scheduler's turns. Work that is shorter than this can slip between them.
 _MAX_PROCESSES_PER_CORE = 4  # Assumed when nothing shows how many there were.
-_SLOWEST_CORE = 1.7  # As when its other hardware thread is in use.
-_MIN_COMMON_LAYERS = 5  # Fewer layers cannot show that the whole machine was slower.
+_SPEED_ERROR = 1.1  # A model does not follow the fixed workload exactly.
+_UNMEASURED_SPEED = 1.3  # For profiles of format versions 1 and 2.
 _JITTER_PERCENT = 3  # Of a CPU. In a step that mostly waits, so little would make a large ratio.
 
 
@@ -42,27 +42,28 @@ class MachineSlowdown(NamedTuple):
 
 
 def machine_slowdown(run: Analysis, other: Analysis) -> MachineSlowdown:
-    """Estimates how much the machine may have slowed `run` against `other`. Nothing else reads the machine's state."""
+    """Estimates how much the machine may have slowed the samples of `run` against those of `other`."""
     share, usual = (side.total("cpu_percent", "median") for side in (run, other))
     if not share or not usual:
         return MachineSlowdown()
-    # Squared, as some layers suffer twice as much as the typical one.
-    speed = min(_common_slowdown(run, other) ** 2, _SLOWEST_CORE)
+    measured = speed_ratio(run, other)
+    speed = _UNMEASURED_SPEED if measured is None else max(1, measured * _SPEED_ERROR)
     # Cubed, as a neighbour also empties the caches and makes threads wait for each other, which counts as CPU use.
     sharing = (usual / share) ** 3 if usual - share > _JITTER_PERCENT else 1
     return MachineSlowdown(speed, sharing, 1 + (_MAX_PROCESSES_PER_CORE - 1) * min(1, usual / 100))
 
 
-def _common_slowdown(run: Analysis, other: Analysis) -> float:
-    """Returns the slowdown that most layers, and most of the time, have in common although the work is the same."""
-    flops, usual_flops = (known(side.step.reduced("_model_flops", "median")[0]) for side in (run, other))
-    if run.data.run.device != "cpu" or flops != usual_flops:
-        return 1
-    cubes = run.cube("layer"), other.cube("layer")
-    times, usual = (dict(zip(cube.keys, cube.reduced("total_ms", "median"), strict=True)) for cube in cubes)
-    found = sorted((times[name] / ms, ms) for name, ms in usual.items() if ms > 0 and times.get(name, 0) > 0)
-    if len(found) < _MIN_COMMON_LAYERS:
-        return 1
-    ratios, weights = np.array(found).T
-    middle = min(len(found) // 2, int(np.searchsorted(weights.cumsum(), weights.sum() / 2)))
-    return max(1, float(ratios[middle]))
+def speed_ratio(run: Analysis, other: Analysis) -> float | None:
+    """Returns how many times longer the machine took for the work of `run`, or None if that was not measured.
+
+    It comes from the fixed workload beside each sample, and applies only to the part of a step that the CPU works.
+    """
+    times = [side.fact("machine_ns") for side in (run, other)]
+    if any(np.isnan(each).any() for each in times):
+        return None
+    mine, theirs = (float(np.percentile(each, 25)) for each in times)
+    if run.data.run.device == "cpu":
+        on_cpu = min(1, max(side.total("cpu_percent", "max") or 0 for side in (run, other)) / 100)
+    else:
+        on_cpu = min(1, (run.total("idle_ms") or 0) / (run.total("total_ms") or 1))
+    return 1 + on_cpu * (mine / theirs - 1)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -37,8 +37,14 @@ def absent(step: Side) -> Side:
     return Side(np.zeros_like(step.times), step.times, np.zeros_like(step.ran), dict.fromkeys(COUNTS, 0.0))
 
 
-def sides(cube: Cube, merged: Mapping[str, str]) -> dict[str, Side]:
-    """Returns the side of each row by its name. `merged` maps a layer to the row that it is added to."""
+def sides(cube: Cube, merged: Mapping[str, str], at_peak: Mapping[Hashable, float]) -> dict[str, Side]:
+    """Returns the side of each row by its name.
+
+    Args:
+        cube: The figures.
+        merged: Maps a layer to the row that it is added to.
+        at_peak: What each of the cube's rows holds at the peak that is compared. It is empty if there is none.
+    """
     members = defaultdict(list)
     for index, row in enumerate(cube.labels):
         members[merged.get(row["name"], row["name"])].append(index)
@@ -58,9 +64,9 @@ def sides(cube: Cube, merged: Mapping[str, str]) -> dict[str, Side]:
         column: reduce(np.where(counted, combined(cube.by_step(COUNTS[column])), np.nan), "median")
         for column in ("change_activation_bytes", "change_flops")
     }
-    # What has to fit is the highest peak of any step and rank.
-    held = combined(cube.values["held_at_peak_bytes"])
-    counts["change_held_at_peak_bytes"] = held[np.nansum(held, axis=1).argmax()]
+    counts["change_held_at_peak_bytes"] = combined(
+        np.array([[at_peak.get(key, 0) if at_peak else np.nan for key in cube.keys]])
+    )[0]
     marks = {column: sources.combine(marked, np.logical_or) for column, marked in cube.incomplete.items()}
     timed = ~np.isnan(times)
     return {

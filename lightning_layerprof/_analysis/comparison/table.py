@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import replace
 
 import numpy as np
 
-from ..._data.records import OPAQUE
+from ..._data.records import OPAQUE, Sample
 from ..analysis import Analysis
 from ..tables.cube import known
 from ..tables.grid import Grid, Row
+from .all_steps import ERROR, StepChange, step_change
 from .change import MIN_SAMPLES, MachineSlowdowns, change_of
 from .machine import machine_slowdown
+from .peaks import comparable_peaks
 from .sides import COUNTS, UNKNOWN, absent, sides
 
 STEP = "(step)"
@@ -20,6 +22,7 @@ _TIMES = ("baseline_ms", "total_ms", "change_ms", "change", "noise_ms", "toleran
 COLUMNS = ("name", "type", "status", *_TIMES, *COUNTS)
 _UNDECIDED = ("same", "unclear")
 _NOTABLE_SLOWDOWN = 1.15
+_TOLERANCE = 0.15  # Of the step.
 
 
 def compare(current: Analysis, baseline: Analysis) -> Grid:
@@ -27,11 +30,18 @@ def compare(current: Analysis, baseline: Analysis) -> Grid:
     for what, analysis in (("The profile", current), ("The baseline", baseline)):
         if not analysis.samples:
             raise ValueError(f"{what} has no samples to compare")
+    peaks, of_all_steps = comparable_peaks(current, baseline), step_change(current, baseline)
+    has_memory = all(side.total("peak_bytes") is not None for side in (current, baseline))
+    new_held, old_held = map(_held_at_peak, peaks[:2] if peaks else (None, None))
     current, baseline = _fully_traced(current), _fully_traced(baseline)
     machine = MachineSlowdowns(machine_slowdown(current, baseline), machine_slowdown(baseline, current))
-    new_step, old_step = (sides(analysis.step, {})[STEP] for analysis in (current, baseline))
+    new_step, old_step = (
+        sides(analysis.step, {}, {STEP: sum(held.values())} if held else {})[STEP]
+        for analysis, held in ((current, new_held), (baseline, old_held))
+    )
     step = {"name": STEP, "type": None, "_group": None, **change_of(new_step, old_step, machine, None)}
     step["_baseline_peak_bytes"] = known(old_step.counts["change_held_at_peak_bytes"])
+    step["_shapes_differ"], step["_all_steps"] = has_memory and not (peaks and peaks[2]), of_all_steps
     step_ms = step["baseline_ms"] or 0
     # A baseline that the machine held back must not loosen the limits that are shares of it.
     step_ms = step["_reference_step_ms"] = max(step_ms / machine.old.of_step, min(step_ms, step["total_ms"] or step_ms))
@@ -39,7 +49,7 @@ def compare(current: Analysis, baseline: Analysis) -> Grid:
     shown_as = _visible_ancestors(current, baseline)
 
     def changes(merged: Mapping[str, str]) -> dict[str, Row]:
-        new, old = (sides(analysis.cube("layer"), merged) for analysis in (current, baseline))
+        new, old = sides(current.cube("layer"), merged, new_held), sides(baseline.cube("layer"), merged, old_held)
         found = {}
         for name in new | old:
             row = change_of(new.get(name) or absent(new_step), old.get(name) or absent(old_step), machine, step_ms)
@@ -62,7 +72,12 @@ def compare(current: Analysis, baseline: Analysis) -> Grid:
     rows.sort(key=lambda row: (row["status"] in _UNDECIDED, -abs(row["change_ms"] or 0)))
     _resolve_unclear_step(step, rows)
 
-    caption = f"Medians of each layer's own cost: {len(current.data.steps)} steps against {len(baseline.data.steps)}."
+    caption = f"Medians of each layer's own cost: {len(current.data.steps)} samples against {len(baseline.data.steps)}."
+    if of_all_steps is not None:
+        step |= _row_of_all_steps(of_all_steps)
+        caption += " The step is from all steps, without what the machine added."
+    if any(side.data.run.is_estimate for side in (current, baseline)):
+        caption += " An estimate from fake tensors has no times."
     if min(len(current.data.steps), len(baseline.data.steps)) < MIN_SAMPLES:
         caption += f" Telling a change from noise takes {MIN_SAMPLES} on each side."
     if shown_as:
@@ -73,6 +88,19 @@ def compare(current: Analysis, baseline: Analysis) -> Grid:
         if limits.of_step > _NOTABLE_SLOWDOWN and step["status"] == "unclear":
             caption += f" The machine may have been busier during the {run}, which counts as noise."
     return Grid("layer", COLUMNS, (*rows, step), caption=caption, chosen=COLUMNS)
+
+
+def _held_at_peak(sample: Sample | None) -> dict[Hashable, float]:
+    return {} if sample is None else dict(zip(sample.model.owner_names, sample.owners["held_at_peak"], strict=True))
+
+
+def _row_of_all_steps(found: StepChange) -> Row:
+    change, before = found.change, found.baseline_ms
+    status = "same" if abs(change) <= _TOLERANCE - ERROR else "unclear"
+    if found.least_change > _TOLERANCE - ERROR or (1 + change) / min(1, found.sizes) ** 2 < 1 - _TOLERANCE:
+        status = "slower" if change > 0 else "faster"
+    times = (before, found.total_ms, change * before, change, ERROR * before, _TOLERANCE * before)
+    return {"status": status, **dict(zip(_TIMES, times, strict=True))}
 
 
 def _resolve_unclear_step(step: Row, layers: list[Row]) -> None:

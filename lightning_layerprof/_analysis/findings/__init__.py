@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from ..analysis import Analysis
-from . import code, device, drift, memory, rates, speed, whole_run
+from . import code, device, drift, memory, out_of_memory, rates, speed, whole_run
 from .rules import RULES, RUN_RULES, Evidence
 
-__all__ = ["Finding", "code", "device", "drift", "findings", "memory", "rates", "speed", "whole_run"]
+__all__ = ["Finding", "code", "device", "drift", "findings", "memory", "out_of_memory", "rates", "speed", "whole_run"]
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,9 @@ def findings(analysis: Analysis) -> list[Finding]:
     """Returns all findings, beginning with those that can save the most."""
     hits = [(name, hit) for name, rule in RUN_RULES.items() for hit in rule(analysis)]
     if analysis.samples:
-        evidence = Evidence(analysis)
-        hits += [(name, hit) for name, rule in RULES.items() for hit in rule(evidence)]
+        # The medians must agree, so that one odd step plants no finding. Its figures are means, like all others.
+        median, mean = Evidence(analysis, "median"), Evidence(analysis, "mean")
+        for name, rule in RULES.items():
+            if (found := list(rule(mean))) and any(rule(median)):
+                hits += [(name, hit) for hit in found]
     return [Finding(name, hit.layer, hit.message) for name, hit in sorted(hits, key=lambda item: -item[1].weight)]

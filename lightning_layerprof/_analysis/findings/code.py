@@ -10,12 +10,13 @@ from ..tables import places
 from .rules import NOTICEABLE_MS, Evidence, Hit, rule
 
 
-def at_line(samples: Sequence[Sample], owner: int | None, least_ms: float) -> str:
-    """Such as ", ~48 ms of it at train.py:41 in training_step", if one line has as much as `least_ms`."""
+def at_line(samples: Sequence[Sample], owner: int | None, whole_ms: float, least_share: float) -> str:
+    """Returns such as ", ~48 ms of it at train.py:41 in training_step", if one line has that share of `whole_ms`."""
     found = places.costliest(LINE, list(samples), owner)
-    if found is None or found[1] < least_ms:
+    if found is None or found[1] < least_share * whole_ms:
         return ""
-    return f", ~{duration(found[1])} of it at {label(found[0]['name'])} in {label(found[0]['function'])}"
+    part = "nearly all" if found[1] >= 0.95 * whole_ms else f"~{duration(found[1])}"
+    return f", {part} of it at {label(found[0]['name'])} in {label(found[0]['function'])}"
 
 
 def _large(run: Evidence, owner: int, share: float) -> float:
@@ -30,9 +31,9 @@ def _large(run: Evidence, owner: int, share: float) -> float:
 def _outside_layers(run: Evidence) -> Iterator[Hit]:
     # A trace has no lines to name, and no layers at all if it lacks their ranges.
     if run.analysis.latest.model.parameters is not None and (ms := _large(run, OUTSIDE, 0.25)):
-        line = at_line(run.analysis.samples, OUTSIDE, 0.1 * ms)
+        line = at_line(run.analysis.samples, OUTSIDE, ms, 0.1)
         evidence = f"{percent(min(1, ms / run.step_ms))} of the step is outside any layer{line}."
-        advice = 'Look for Python loops and waits there; table(by="line") has the other lines.'
+        advice = "Replace Python loops there by tensor operations, and move waits out of the step."
         yield run.hit(BRACKETS[OUTSIDE], f"{evidence} {advice}", ms)
 
 
@@ -43,5 +44,5 @@ def _callbacks(run: Evidence) -> Iterator[Hit]:
         evidence = f"Callbacks take {percent(min(1, ms / run.step_ms))} of the step"
         if (found := places.costliest(CALLBACK, samples)) is not None:
             evidence += f", most of all {label(found[0]['name'])}"
-        evidence += at_line(samples, CALLBACKS_OWNER, 0.25 * ms)
+        evidence += at_line(samples, CALLBACKS_OWNER, ms, 0.25)
         yield run.hit(BRACKETS[CALLBACKS_OWNER], f"{evidence}. Try running that less often.", ms)

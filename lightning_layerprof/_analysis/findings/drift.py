@@ -6,12 +6,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ..._data.records import BRACKETS, KEPT_EXTRA, SAMPLED, TRAIN, UNATTRIBUTED
-from ..._data.units import duration, percent, size
+from ..._data.records import BRACKETS, KEPT_EXTRA, LINE, SAMPLED, TRAIN, UNATTRIBUTED, Leak
+from ..._data.units import duration, label, size
 from ..analysis import Analysis
+from ..tables import places
 from ..tables.cube import Array, reduce
 from ..tables.whole_run import steps_of
-from .rules import NOTICEABLE_BYTES, NOTICEABLE_MS, Evidence, Hit, rule
+from .rules import NOTICEABLE_MS, Evidence, Hit, rule, run_rule, saves
 
 _LEAST_STEPS = 120
 
@@ -39,10 +40,10 @@ def _time_drift(run: Evidence) -> Iterator[Hit]:
     if rise >= max(0.5 * early, 2 * NOTICEABLE_MS):
         layer = _grown_most(run, rise)
         where = f", most of all in {run.named(layer)}" * (layer != BRACKETS[UNATTRIBUTED])
-        evidence = f"The step grew from {duration(early)} to {duration(early + rise)}{where}."
-        advice = "Look for hooks, a list, a cache or a shape that keeps growing."
+        evidence = f"The step grew from {duration(early)} to {duration(early + rise)}{where}{_grown_line(run, rise)}."
+        advice = "Look for hooks that are added again and again, or a list, a cache or a shape that keeps growing."
         share = rise / (early + rise)
-        yield Hit(layer, f"{evidence} {advice} Saves at most {duration(rise)} ({percent(share)}) so far.", share)
+        yield Hit(layer, f"{evidence} {advice} {saves(duration(rise), share, 'the latest steps')}", share)
 
 
 def _drift_of_all_steps(analysis: Analysis) -> tuple[float, float]:
@@ -65,15 +66,55 @@ def _grown_most(run: Evidence, rise: float) -> str:
     return run.names()[int(grown.argmax())] if grown.max() >= rise / 10 else BRACKETS[UNATTRIBUTED]
 
 
+def _grown_line(run: Evidence, rise: float) -> str:
+    """Returns such as ", at train.py:41 in hook", if that line has grown by a part of the rise."""
+    cube = places.place_cube(LINE, list(run.analysis.samples))
+    if not cube.keys:
+        return ""
+    grown = np.diff(cube.by_step("total_ms")[[0, -1]], axis=0)[0]
+    line = cube.labels[int(grown.argmax())]
+    return f", at {label(line['name'])} in {label(line['function'])}" * bool(grown.max() >= rise / 10)
+
+
+def about_leak(leak: Leak) -> str:
+    """Returns the message on a leak, for the finding and for the warning during the run."""
+    holder, where = leak.holder, "The process" if leak.device == "cpu" else f"The memory in use on {leak.device}"
+    growth = f"{where} has grown by {size(leak.bytes_per_step)} a step since step {leak.first_step}"
+    if holder is None:
+        cause, advice = (
+            "but not in tensors",
+            "Look for Python objects or NumPy arrays that are kept, as with tracemalloc.",
+        )
+    elif holder.graph_nodes:
+        cause = f"as {label(holder.title)} keeps the graphs of earlier steps alive"
+        advice = "Use .detach() or .item() on what goes into it."
+    else:
+        cause, advice = (
+            f"in tensors that {label(holder.title)} holds",
+            "Clear or reset it regularly, or keep less in it.",
+        )
+    end = (
+        ""
+        if leak.full_at is None
+        else f" At this rate memory runs out at about step {float(f'{leak.full_at:.2g}'):,.0f}."
+    )
+    return f"{growth}, {cause}.{end} {advice}"
+
+
+@run_rule("memory-drift")
+def _leak(analysis: Analysis) -> Iterator[Hit]:
+    if (leak := analysis.whole.run.leak) is not None and analysis.stage == TRAIN:
+        yield Hit(BRACKETS[UNATTRIBUTED], about_leak(leak), 1)
+
+
 @rule("memory-drift")
-def _memory_drift(run: Evidence) -> Iterator[Hit]:
-    # On a CPU, tensors that are left from earlier steps show only in the size of the process.
-    measures = (("peak_bytes", "The peak", 0.1, 2**20), ("rss_bytes", "The process", 0.1, 8 * NOTICEABLE_BYTES))
-    for column, what, share, least in measures if len(run.analysis.data.steps) >= 9 else ():
-        (early,), (rise,) = _drift(run.analysis.step.by_step(column))
-        if rise >= max(share * early, least):
-            layer = _growing(run, "held_at_peak_bytes")
-            evidence = f"{what} grew from {size(early)} to {size(early + rise)}, most of all in {run.named(layer)}."
-            advice = "Look for tensors that are kept from step to step, such as a loss without .detach()."
-            yield Hit(layer, f"{evidence} {advice} Saves at most {size(rise)} so far.", rise / (early + rise))
-            return
+def _growing_peak(run: Evidence) -> Iterator[Hit]:
+    """The steps themselves need more and more, whether or not anything is left between them."""
+    if len(run.analysis.data.steps) < 9 or run.analysis.whole.run.leak is not None:
+        return
+    (early,), (rise,) = _drift(run.analysis.step.by_step("peak_bytes"))
+    if rise >= max(0.1 * early, 2**20):
+        layer = _growing(run, "held_at_peak_bytes")
+        where = f", most of all in {run.named(layer)}" * (layer != BRACKETS[UNATTRIBUTED])
+        evidence = f"The peak grew from {size(early)} to {size(early + rise)}{where}."
+        yield Hit(layer, f"{evidence} Look for a cache or a shape that keeps growing.", rise / (early + rise))

@@ -23,15 +23,18 @@ def _activation_memory(run: Evidence) -> Iterator[Hit]:
         sampled, planned = planner.predict(None), planner.predict(None, planner.worthwhile())
     except CannotPlanError:
         group = run.largest(run.own("activation_bytes", "group"), "group")
-        advice = f"{run.named(group)} holds the most: try checkpointing the blocks around it."
-        yield Hit(group, f"{evidence} {advice}", 0.1)
+        how = "a smaller batch" if run.total("recompute_ms") > 0 else "checkpointing the blocks around it"
+        yield Hit(group, f"{evidence} {run.named(group)} holds the most, so try {how}.", 0.1)
         return
     saved = sampled.peak_bytes - planned.peak_bytes
     if (share := saved / sampled.peak_bytes) >= 0.1:
-        names, recomputed = planner.names, duration(planned.recompute_ms)
-        advice = f"Try checkpointing {names.in_words(planned.layers)}, which recomputes {recomputed}."
+        names, cost = (
+            planner.names,
+            f", which adds {duration(planned.recompute_ms)} to a step" * bool(planned.recompute_ms),
+        )
+        advice = f"Try checkpointing {names.in_words(planned.layers)}{cost}."
         group = next(iter(names.groups(planned.layers)))
-        yield Hit(group, f"{evidence} {advice} Saves {size(saved)} ({percent(share)}).", share)
+        yield Hit(group, f"{evidence} {advice} That saves {size(saved)}, {percent(share)} of the peak.", share)
 
 
 @rule("optimizer-memory")
@@ -42,8 +45,8 @@ def _optimizer_memory(run: Evidence) -> Iterator[Hit]:
     if run.peak is not None and dwarfs_the_batch and held >= max(0.4 * run.peak.nbytes, NOTICEABLE_BYTES):
         layer, share = run.largest(run.own("optimizer_bytes", "group"), "group"), held / run.peak.nbytes
         evidence = f"Optimizer state is {percent(share)} of the peak, and {run.named(layer)} has the most."
-        advice = "Try an 8-bit or factored optimizer, or sharding its state."
-        yield Hit(layer, f"{evidence} {advice} Saves at most {size(held)}.", share)
+        advice = "Try an optimizer with less state, such as Adafactor or an 8-bit one."
+        yield Hit(layer, f"{evidence} {advice} That saves at most {size(held)}.", share)
 
 
 @rule("no-gradient")
@@ -57,8 +60,8 @@ def _no_gradient(run: Evidence) -> Iterator[Hit]:
         if row["trainable"] and gradient == 0 and nbytes > 0:
             unused[row["layer"]] += nbytes
     if unused:
-        layer, nbytes = max(unused, key=unused.__getitem__), sum(unused.values())
+        layer = max(unused, key=unused.__getitem__)
         others = f" and {len(unused) - 1} more" if len(unused) > 1 else ""
         evidence = f"Trainable parameters of {run.named(layer)}{others} got no gradient in any sample."
-        advice = "Unless they train on other steps, look for a detach or an unused branch, or freeze them."
-        yield Hit(layer, f"{evidence} {advice} Saves at most {size(nbytes)}.", 0.25)  # More likely a bug than a cost.
+        advice = "Unless they train on other steps, they never learn: look for a detach or an unused branch."
+        yield Hit(layer, f"{evidence} {advice}", 0.25)  # More likely a bug than a cost.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import chain
 from statistics import median_low
 from typing import NamedTuple
@@ -15,6 +15,7 @@ from ..._data.records import PRODUCT_DTYPES, Sample
 from ..._data.units import amount, duration, label, percent
 from ..tables import headroom
 from ..tables.cube import Array
+from ..tables.operators import operators_by_layer
 from ..tables.work import Work
 from .code import at_line
 from .rules import NOTICEABLE_MS, WORTH_SAVING, Evidence, Hit, rule
@@ -106,6 +107,16 @@ def _gains(run: Evidence, sample: Sample, columns: dict[str, Array]) -> dict[tup
     return gains
 
 
+def _mean_over_sampled(run: Evidence, sample: Sample, piece: _Piece) -> float:
+    """Returns the mean time of the piece's group and operator, over their time in one sample."""
+
+    def model_ms(samples: Sequence[Sample]) -> float:
+        operators = operators_by_layer(samples, run.analysis.groups).get(piece.group, ())
+        return sum(op.ms or 0 for op in operators if op.op == piece.op and op.phase != "optimizer")
+
+    return model_ms(run.analysis.with_operators) / (model_ms([sample]) or 1)
+
+
 @rule("headroom")
 def _headroom(run: Evidence) -> Iterator[Hit]:
     samples = _typical(run, _MOST_SAMPLES)
@@ -120,16 +131,20 @@ def _headroom(run: Evidence) -> Iterator[Hit]:
     sample = samples[index]
     alike = [piece for piece in _pieces(run, sample, far[index]) if (piece.group, piece.op) == key]
     top, ideal = max(alike, key=lambda piece: piece.ms), sum(piece.ideal_ms for piece in alike)
+    if run.stat == "mean":  # That sample stands for the run, but the figures must agree with the tables.
+        scale = _mean_over_sampled(run, sample, top)
+        gain, ideal = gain * scale, ideal * scale
     if top.op:
         evidence = f"{run.named(top.group)} spends {duration(gain + ideal)} in {label(top.op)}"
         evidence += f", which this device could do in {duration(ideal)}."
+        or_compiling = "" if run.is_compiled else ", or torch.compile"
         advice = {
             "compute": "Look for odd sizes or layouts.",
-            "memory": "It is bound by memory: try torch.compile to fuse it, or another layout.",
-            "overhead": "Its calls are too small: try a larger batch, or torch.compile.",
+            "memory": f"It is limited by memory traffic, so try another layout{or_compiling}.",
+            "overhead": f"Its calls are too small, so try a larger batch{or_compiling}.",
         }[top.bound]
     else:
-        line = at_line([sample], top.owner, 0.25 * top.ms)
+        line = at_line(run.analysis.samples, top.owner, gain, 0.1)
         evidence = f"{run.named(top.group)} spends {duration(gain)} between its operators{line}."
         advice = "Look for Python work or waits there."
     yield run.hit(top.group, f"{evidence} {advice}", gain)

@@ -1,8 +1,9 @@
-"""What every rule works with. One function a rule; docs/findings.md lists their thresholds."""
+"""What every rule works with. Each rule is one function, and docs/findings.md lists their thresholds."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -10,8 +11,10 @@ import numpy as np
 from ..._data.records import BRACKETS
 from ..._data.units import duration, percent
 from ..analysis import Analysis
+from ..basis import is_compiled
+from ..highest_peak import highest_peak
 from ..names import readable_name
-from ..overview import memory_peak
+from ..overview import Peak
 from ..tables.cube import Array
 
 WORTH_SAVING = 0.05  # Of the step.
@@ -21,26 +24,40 @@ MORE_WORKERS = "Try more DataLoader workers, or cheaper transforms."
 
 
 class Hit(NamedTuple):
+    """What a rule has found."""
+
     layer: str
     message: str
     weight: float  # The share of the step's time, or of its peak, that is at stake.
 
 
-class Evidence:
-    """Medians, so that one odd step plants no finding."""
+def saves(amount: str, share: float, whole: str) -> str:
+    """Returns the sentence that ends most findings."""
+    return f"That saves at most {amount}, {percent(min(1, share))} of {whole}."
 
-    def __init__(self, analysis: Analysis) -> None:
-        self.analysis = analysis
+
+class Evidence:
+    """The figures of the samples, reduced with one statistic."""
+
+    def __init__(self, analysis: Analysis, stat: str) -> None:
+        self.analysis, self.stat = analysis, stat
         self.step_ms = self.total("total_ms")
         self.on_gpu = "device_ns" in analysis.latest.work
-        self.peak = memory_peak(analysis)
+        self.is_compiled = is_compiled(analysis)
+
+    @cached_property
+    def peak(self) -> Peak | None:
+        """The highest peak, which is the one that the summary shows."""
+        highest = highest_peak(self.analysis)
+        return highest and highest.peak
 
     def total(self, column: str) -> float:
-        """NaN if unknown, so that every test of it fails."""
-        return float(self.analysis.step.reduced(column, "median")[0])
+        """Returns a figure of the step. It is NaN if unknown, so that every test of it fails."""
+        return float(self.analysis.step.reduced(column, self.stat)[0])
 
     def own(self, column: str, by: str = "layer") -> Array:
-        return self.analysis.cube(by).reduced(column, "median")
+        """Returns each row's own figure."""
+        return self.analysis.cube(by).reduced(column, self.stat)
 
     def names(self, by: str = "layer") -> list[str]:
         return [str(key) for key in self.analysis.cube(by).keys]
@@ -59,8 +76,9 @@ class Evidence:
         return ms >= max(WORTH_SAVING * self.step_ms, NOTICEABLE_MS)
 
     def hit(self, layer: str, message: str, saving_ms: float) -> Hit:
+        """Returns a hit whose message ends with the time that it can save."""
         share = min(1.0, saving_ms / self.step_ms)
-        return Hit(layer, f"{message} Saves at most {duration(saving_ms)} ({percent(share)}).", share)
+        return Hit(layer, f"{message} {saves(duration(share * self.step_ms), share, 'the step')}", share)
 
 
 _Rule = Callable[[Evidence], Iterator[Hit]]

@@ -35,7 +35,14 @@ def _overhead_bound(run: Evidence) -> Iterator[Hit]:
         evidence = (
             f"{operators:,.0f} operators take {duration(each)} each on average, most of them in {run.named(layer)}"
         )
-        advice = "Try a larger batch, or torch.compile" + (" with CUDA graphs." if run.on_gpu else ".")
+        other = (
+            ', or torch.compile(mode="reduce-overhead")'
+            if run.on_gpu
+            else ""
+            if run.is_compiled
+            else ", or torch.compile"
+        )
+        advice = f"Try a larger batch{other}."
         yield run.hit(layer, f"{evidence}, so starting them outweighs their work. {advice}", lost)
 
 
@@ -72,7 +79,11 @@ def _optimizer_time(run: Evidence) -> Iterator[Hit]:
     if spent >= 0.4 * run.step_ms and spent >= 5 * NOTICEABLE_MS:
         layer = run.largest(run.own("optimizer_ms", "group"), "group")
         fused = any(op.startswith("aten::_fused_") for op in run.analysis.latest.ops)
-        advice = "Try a larger batch or gradient accumulation." if fused else "Try fused=True, or a larger batch."
+        advice = (
+            "Try a larger batch or gradient accumulation."
+            if fused
+            else "Give it fused=True if it has that option, or else try a larger batch."
+        )
         evidence = (
             f"The optimizer takes {percent(spent / run.step_ms)} of the step, and {run.named(layer)} the most of that."
         )
@@ -85,7 +96,7 @@ def _host_sync(run: Evidence) -> Iterator[Hit]:
     idle = run.total("idle_ms")
     if run.on_gpu and np.nansum(syncs) > 0 and idle >= WORTH_SAVING * run.step_ms:
         layer = run.largest(syncs, "group")
-        evidence = f"{run.named(layer)} waits for the GPU or copies to or from it {np.nanmax(syncs):,.0f}x a step."
+        evidence = f"{run.named(layer)} waits for the GPU or copies to or from it {np.nanmax(syncs):,.0f} times a step."
         yield run.hit(layer, f"{evidence} Look for .item(), .cpu(), boolean masks and tensors made on the CPU.", idle)
 
 
@@ -95,6 +106,6 @@ def _straggler(run: Evidence) -> Iterator[Hit]:
     if spread is not None and (slow := spread.straggler) is not None:
         evidence = (
             f"Rank {slow.rank} works {duration(slow.lag_ms)} longer than the others, "
-            f"{duration(slow.layer_lag_ms)} of it in {run.named(slow.layer)}."
+            f"{duration(min(slow.layer_lag_ms, slow.lag_ms))} of it in {run.named(slow.layer)}."
         )
         yield run.hit(slow.layer, f"{evidence} Look at its device and the sizes of its batches.", slow.lag_ms)

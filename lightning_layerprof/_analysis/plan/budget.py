@@ -14,6 +14,7 @@ from .replay import Curve
 
 _UNITS = {"b": 1} | {f"{p}{i}b": base**n for n, p in enumerate("kmgt", 1) for i, base in (("", 1000), ("i", 1024))}
 _ERROR, _ERROR_WITH_CHECKPOINTS = 0.015, 0.03
+_ERROR_OF_ESTIMATE = 0.03
 _ALLOCATOR_ERROR = 0.03  # The real allocator's cache has a longer history than its model's.
 _LONGEST_ALLOWED = 1.12  # Times the sampled length. The allowance for that is a quarter more memory.
 _SAME_CARD = 1.1  # A budget up to this multiple of the device's capacity is its nominal size, such as 24GiB for 23.6.
@@ -59,6 +60,7 @@ class Budget:
     def for_tensors(self, peak: int, scale: float, is_checkpointed: bool) -> int:
         """Returns a predicted peak with its margins, but without what the allocator wastes."""
         error = _ERROR_WITH_CHECKPOINTS if is_checkpointed else _ERROR * (scale != 1)
+        error += _ERROR_OF_ESTIMATE * self._data.run.is_estimate
         changing = max(0, peak - self._state) + self._footprint.uncounted_bytes * scale
         tensors = min(peak, self._state) + changing * (1 + error) * self._for_longer_batch
         return math.ceil(tensors * self._on_other_ranks) + self._foreign
@@ -104,9 +106,14 @@ class Budget:
             yield f"A budget covers tensors, with a margin for the prediction's error.{rest}"
         else:
             foreign = "an unknown amount" if facts.foreign_bytes is None else size(facts.foreign_bytes)
+            what = (
+                "as an allowance for the context and the libraries"
+                if self._data.run.is_estimate
+                else "that was in use outside torch"
+            )
             yield (
                 "A budget covers tensors, a margin for the prediction's error, what a model of CUDA's allocator "
-                f"reserves for them, and {foreign} that was in use outside torch."
+                f"reserves for them, and {foreign} {what}."
             )
         if len(self._footprint.devices) > 1:
             yield f"The budget is for each of {', '.join(self._footprint.devices)}, and the figures are the fullest's."

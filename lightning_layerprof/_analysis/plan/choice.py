@@ -18,7 +18,7 @@ _LISTED = 3
 
 
 class LayerNames:
-    """The names of a footprint's layers and groups: in full, and as the outputs print them, without wrappers."""
+    """The names of a footprint's layers and groups, as tables have them and as messages print them."""
 
     def __init__(self, footprint: Footprint) -> None:
         self._footprint = footprint

@@ -11,7 +11,7 @@ from functools import cache, cached_property, lru_cache
 import numpy as np
 
 from ..._data.records import RECOMPUTE, TRAIN, ProfileData
-from ..._data.units import shapes, size
+from ..._data.units import ESTIMATE, shapes, size
 from ..analysis import Analysis
 from ..tables.cube import Array
 from .budget import Budget, bytes_in
@@ -63,7 +63,7 @@ class Planner:
     """
 
     def __init__(self, data: ProfileData, sampled_batch_size: int | None = None) -> None:
-        self._data = data
+        self._data, self.is_estimate = data, data.run.is_estimate
         self.footprint = footprint = usable_footprint(data)
         self.budget = Budget(data, footprint)
         self._scaling = Scaling(data, footprint, _count("sampled_batch_size", sampled_batch_size))
@@ -138,6 +138,8 @@ class Planner:
             )
         if RECOMPUTE in self.footprint.phases["phase"]:
             yield "The profiled run already checkpoints some layers, and this plan assumes that it still does."
+        if self._data.run.is_estimate:
+            yield from (ESTIMATE, *self._data.run.notes)
         yield from self.budget.notes(memory)
 
     @cached_property
@@ -150,13 +152,21 @@ class Planner:
 
     @cached_property
     def _forward_ms(self) -> Array:
+        return self._by_layer("forward_ms")
+
+    @cached_property
+    def _costs(self) -> Array:
+        """What it costs to run each layer again. An estimate has only FLOPs to go by."""
+        return self._by_layer("forward_flops") / 1e6 if self._data.run.is_estimate else self._forward_ms
+
+    def _by_layer(self, column: str) -> Array:
         cube = self._sampled.cube("layer", inclusive=True)
-        by_name = dict(zip(cube.keys, np.nan_to_num(cube.reduced("forward_ms")).tolist(), strict=True))
+        by_name = dict(zip(cube.keys, np.nan_to_num(cube.reduced(column)).tolist(), strict=True))
         return np.array([by_name.get(layer.name, 0.0) for layer in self.footprint.model.layers])
 
     def _search(self, batch_size: int | None) -> Search:
         scale = self._scaling.scale_of(batch_size)
-        return Search(self.footprint.model, self._scaling.replay, self._forward_ms, scale)
+        return Search(self.footprint.model, self._scaling.replay, self._costs, scale)
 
     def _fitted(self, batch_size: int, memory: int) -> Answer:
         """Returns the plan with the least recomputation that fits, or else the one with the lowest peak."""

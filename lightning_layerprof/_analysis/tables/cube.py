@@ -96,8 +96,17 @@ class Cube:
         values = self.values[column]
         if column in _DENOMINATORS and stat in ("mean", "sum") and len(values) > 1:
             weights = np.where(np.isnan(values), np.nan, self.values[_DENOMINATORS[column]])
-            return ratio(*(reduce(self._over_ranks(part), "mean") for part in (values * weights, weights)))
-        return reduce(self._over_ranks(values), stat)
+            return ratio(self._mean(values * weights), self._mean(weights))
+        return self._mean(values) if stat == "mean" else reduce(self._over_ranks(values), stat)
+
+    def _mean(self, values: Array) -> Array:
+        by_step, weights = self._over_ranks(values), np.array([[sample.weight] for sample in self.samples], dtype=float)
+        if (weights == 1).all():
+            return reduce(by_step, "mean")
+        weights = np.where(np.isnan(by_step), 0, self._over_ranks(weights))
+        lowest = reduce(by_step, "min")  # Taken out first, so that equal values keep their value exactly.
+        mean: Array = lowest + ratio(np.nansum((by_step - lowest) * weights, axis=0), weights.sum(axis=0))
+        return mean
 
     def part(self, positions: Sequence[int], columns: Container[str] | None = None) -> Cube:
         """Returns a cube with only the keys at `positions`, and only `columns` if given. Those must not be ratios."""

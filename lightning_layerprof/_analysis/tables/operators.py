@@ -31,6 +31,7 @@ def operators_by_layer(samples: Sequence[Sample], groups: Mapping[str, str] | No
     The operator "" is the layer's time between operators.
     """
     sums: dict[tuple[str, int, str], list[float]] = {}
+    total_weight = sum(sample.weight for sample in samples)
     for batch in batches(samples, measured_alike):
         work, owners = Work(batch), batch[0].model.owner_names
         owners = [groups.get(owner, owner) for owner in owners] if groups else owners
@@ -40,7 +41,8 @@ def operators_by_layer(samples: Sequence[Sample], groups: Mapping[str, str] | No
         used, keys = np.unique(cells, return_inverse=True)
         measures = [work[name] if name in work else np.full(len(keys), np.nan) for name in ("calls", "ns", "flops")]
         measures += [work["flags"] & flag for flag in (records.SHARED, records.NO_FORMULA, records.LOST_KERNELS)]
-        totals = np.array([np.bincount(keys, values) for values in measures]).T / len(samples)
+        weights = np.array([sample.weight for sample in batch])[work.line]
+        totals = np.array([np.bincount(keys, values * weights) for values in measures]).T / total_weight
         places = np.array(np.unravel_index(used, shape)).T.tolist()
         for (owner, phase, op), figures in zip(places, totals.tolist(), strict=True):
             key = (owners[owner], phase, ops[op])

@@ -38,16 +38,19 @@ def _cube(samples: list[Sample], labels: dict[Hashable, dict[str, Any]], sums: d
 def place_cube(kind: int, samples: list[Sample], owner: int | None = None) -> Cube:
     """Returns a cube of the time in each line of code or callback, as `kind` says, in one owner or in all."""
     ms: dict[Any, float] = defaultdict(float)
-    by_layer: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
+    by_layer: dict[str, Counter[str]] = defaultdict(Counter)
+    functions: dict[str, set[str]] = defaultdict(set)
     for line, sample in enumerate(samples):
         names = sample.model.owner_names
         for row in _rows(sample, "places"):
             if row["kind"] == kind and owner in (None, row["owner"]):
-                key = sample.texts[row["name"]], sample.texts[row["function"]]
+                key = sample.texts[row["name"]]
+                functions[key].add(sample.texts[row["function"]])
                 ms[line, key] += row["ns"] / 1e6
                 by_layer[key][names[row["owner"]]] += row["ns"]
+    # A comprehension or a lambda shares its line with the function around it. Names such as <lambda> sort first.
     labels: dict[Hashable, dict[str, Any]] = {
-        key: {"name": key[0], "function": key[1], "layer": layers.most_common(1)[0][0]}
+        key: {"name": key, "function": max(functions[key]), "layer": layers.most_common(1)[0][0]}
         for key, layers in by_layer.items()
     }
     cube = _cube(samples, labels, {"total_ms": ms})

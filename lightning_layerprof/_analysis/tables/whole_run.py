@@ -10,7 +10,7 @@ from ..._data.records import CHECKPOINT, KEPT_EXTRA, PROFILER, REST, SAMPLED, SL
 from .cube import Array
 from .grid import Grid, Row
 
-_STEP_COLUMNS = ("name", "step_ms", "data_ms", "peak_bytes", "reserved_bytes", "sampled", "slow")
+_STEP_COLUMNS = ("name", "step_ms", "data_ms", "peak_bytes", "reserved_bytes", "rss_bytes", "sampled", "slow")
 
 
 class StepTimes(NamedTuple):
@@ -27,6 +27,21 @@ def steps_of(timing: Timing, stage: str) -> dict[str, Array]:
     """Returns the step timer's columns for one stage, or an empty dict if it timed no step of it."""
     chosen = np.asarray(timing.steps.get("stage", ())) == STAGES.index(stage)
     return {name: np.asarray(column)[chosen] for name, column in timing.steps.items()} if chosen.any() else {}
+
+
+def typical_steps(timing: Timing, stage: str) -> dict[str, Array]:
+    """Like `steps_of`, but without the steps that thinning has kept only for being unusual."""
+    steps = steps_of(timing, stage)
+    is_typical = steps["flags"] & KEPT_EXTRA == 0 if steps else np.zeros(0, bool)
+    return {name: column[is_typical] for name, column in steps.items()} if is_typical.any() else {}
+
+
+def per_second(timing: Timing, stage: str, column: str) -> float | None:
+    """Returns the `items` or `tokens` that one rank takes in for each second of its steps, after the very first."""
+    steps = {name: values[1:] for name, values in typical_steps(timing, stage).items()}
+    if column not in steps or not (steps[column] > 0).all() or not steps["ns"].sum():
+        return None
+    return float(1e9 * steps[column].sum() / steps["ns"].sum())
 
 
 def step_times(timing: Timing, stage: str) -> StepTimes | None:
@@ -53,9 +68,10 @@ def step_grid(data: ProfileData, stage: str, step: int | None) -> Grid:
     # A profile from a trace, or of format version 1, knows only which steps were sampled.
     rows = {sample.step: {**blank, "name": str(sample.step), "sampled": True} for sample in own}
     steps = steps_of(data.timing, stage)
-    columns = [steps[name].tolist() for name in ("step", "ns", "data_ns", "peak", "reserved", "flags") if steps]
-    for number, ns, data_ns, peak, reserved, flags in zip(*columns, strict=True):
-        known = (ns / 1e6, data_ns / 1e6, peak, reserved)
+    names = ("step", "ns", "data_ns", "peak", "reserved", "rss", "flags")
+    columns = [steps.get(name, np.full(len(steps["step"]), -1)).tolist() for name in names if steps]
+    for number, ns, data_ns, peak, reserved, rss, flags in zip(*columns, strict=True):
+        known = (ns / 1e6, data_ns / 1e6, peak, reserved, rss)
         figures = (str(number), *(None if x < 0 else x for x in known), bool(flags & SAMPLED), bool(flags & SLOW))
         rows[number] = {**blank, **dict(zip(_STEP_COLUMNS, figures, strict=True))}
         rows[number]["estimated"] = ["step_ms"] * (flags & SAMPLED)
@@ -65,7 +81,10 @@ def step_grid(data: ProfileData, stage: str, step: int | None) -> Grid:
     caption = "Every step." if stride == 1 else f"One step in {stride}, and the slowest and the sampled ones."
     chosen = tuple(rows[number] for number in sorted(rows) if step in (None, number))
     return Grid(
-        "step", (*_STEP_COLUMNS, "estimated", "incomplete"), chosen, caption=caption if steps else "No clock ran."
+        "step",
+        (*_STEP_COLUMNS, "estimated", "incomplete"),
+        chosen,
+        caption=caption if steps else "The steps were not timed.",
     )
 
 

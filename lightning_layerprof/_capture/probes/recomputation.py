@@ -9,6 +9,9 @@ from ..._data.records import RECOMPUTE
 from ..._events import PHASE, PhaseRange
 from ..._torch.dynamo import never_compiled
 from ..._torch.names import look_up
+from ..attachments import Attachments
+from ..layer_calls import LayerCalls
+from ..marks import Marks
 from .context import Context
 
 FEATURE = "recomputation"
@@ -16,8 +19,13 @@ FEATURE = "recomputation"
 
 def attach(context: Context) -> None:
     """Has each checkpoint that is made from now on open a range around its recomputation."""
-    frame_type, calls, marks = look_up(FEATURE).CheckpointFrame, context.calls, context.marks
-    original, guard = frame_type.__init__, context.attachments.guard
+    watch(context.attachments, context.calls, context.marks)
+
+
+def watch(attachments: Attachments, calls: LayerCalls, marks: Marks) -> None:
+    """Does the work of `attach`, for any recording."""
+    frame_type = look_up(FEATURE).CheckpointFrame
+    original, guard = frame_type.__init__, attachments.guard
     if original.__code__.co_varnames[1] != "recompute_fn":
         raise TypeError("a checkpoint's frame no longer takes its function first")
     open_range = guard(lambda caller: marks.open(PHASE, PhaseRange(RECOMPUTE, caller)) if calls.attached else "")
@@ -38,4 +46,4 @@ def attach(context: Context) -> None:
 
         original(frame, recompute, *args, **kwargs)
 
-    context.attachments.hidden_from_dynamo.replace(frame_type, "__init__", initialize)
+    attachments.hidden_from_dynamo.replace(frame_type, "__init__", initialize)

@@ -6,17 +6,25 @@ That costs about as much as the first reading, so it is done only for the step w
 from __future__ import annotations
 
 import re
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..._events import NODE, OP, Made, Operation, View, classify
 from .flat import FlatEvents
 
 _ALLOCATORS = {"aten::empty": 0, "aten::empty_strided": 0, "aten::resize_": 1}  # With the position of the size.
-_BY_SIZE = ("aten::new_", "aten::resize_")  # What they allocate does not follow from the tensor that they get.
+BY_SIZE = ("aten::new_", "aten::resize_")  # What they allocate does not follow from the tensor that they get.
 _WITH_DIMS = re.compile(
     r"aten::(index_select|(nan)?(sum|mean|median)|(a|arg)?(max|min)|any|all|prod|logsumexp|(var|std)(_mean)?|mode|"
     r"count_nonzero|(?P<later>(linalg_vector_)?norm|kthvalue))$"
 )
+
+
+def dims_of(name: str, arguments: Callable[[], Sequence[Any]]) -> list[int]:
+    """Returns the dimensions that an operator reduces or indexes. Its arguments are fetched only if it has any."""
+    match = _WITH_DIMS.match(name)
+    argument = arguments()[2 if match["later"] else 1 :][:1] if match else ()
+    return [dim for each in argument for dim in (each if type(each) is list else [each]) if type(dim) is int]
 
 
 class FlowReader:
@@ -42,11 +50,8 @@ class FlowReader:
         return self._found
 
     def _add(self, event: Any, name: str, views: list[View], made: list[Made], in_backward: bool) -> None:
-        dims: list[int] = []
-        if made and (match := _WITH_DIMS.match(name)):
-            argument = self._flat.lists_of(event.correlation_id)[2 if match["later"] else 1 :][:1]
-            dims = [dim for each in argument for dim in (each if type(each) is list else [each]) if type(dim) is int]
-        elif made and name == "aten::index":  # torch does not record its list of indices, but it reshapes each.
+        dims = dims_of(name, lambda: self._flat.lists_of(event.correlation_id)) if made else []
+        if made and name == "aten::index":  # torch does not record its list of indices, but it reshapes each.
             views += [view for child in event.children if child.name == "aten::reshape" for view in self._views(child)]
         self._found.append(Operation(name, event.start_time_ns, event.end_time_ns, views, made, in_backward, dims))
 
@@ -74,7 +79,7 @@ class FlowReader:
         return tuple(size[0]) if size and isinstance(size[0], list) else None
 
     def _views(self, event: Any) -> list[View]:
-        if event.name.startswith(_BY_SIZE):
+        if event.name.startswith(BY_SIZE):
             return []
         inputs = getattr(event.extra_fields, "inputs", ())
         tensors: list[Any] = [item for value in inputs for item in (value if type(value) is list else (value,))]

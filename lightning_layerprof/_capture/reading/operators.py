@@ -195,7 +195,7 @@ class OperatorReader:
             else value
             for value in inputs
         ]
-        span.detail = _operands(span.name, *key)
+        span.detail = operands_of(span.name, *key)
 
 
 def _calls_operators(span: AnySpan) -> bool:
@@ -203,7 +203,8 @@ def _calls_operators(span: AnySpan) -> bool:
 
 
 @lru_cache(maxsize=16_384)
-def _operands(_name: str, *key: Any) -> Operands | None:
+def operands_of(_name: str, *key: Any) -> Operands | None:
+    """Returns an operator's arguments. In `key`, a tensor is its dtype, its layout and its sizes in one tuple."""
     try:
         return Operands([_argument(part) for part in key])
     except ValueError:

@@ -14,7 +14,7 @@ from ..._torch.guard import CallbackGuard
 from ..._torch.patches import FinishedCall, Patches
 from ..adapter import Profiler, TrainerConnection
 from . import checkpoints
-from .loop import HuggingFaceLoop
+from .loop import HuggingFaceLoop, steps_to_next_epoch
 from .reporting import destination_of, private_folder
 
 _WRONG_TRAINER = (
@@ -132,7 +132,15 @@ class HFLayerProfiler(Profiler, TrainerCallback):  # type: ignore[misc]
                 self._resume(
                     checkpoints.folder_of(trainer.args.output_dir, steps_done, self._resumed_from), destination.folder
                 )
-            return Training(trainer.model, optimizers, trainer.args.device, destination, OTHER, steps_done)
+            return Training(
+                trainer.model,
+                optimizers,
+                trainer.args.device,
+                destination,
+                OTHER,
+                steps_done,
+                steps_to_next_epoch=lambda: steps_to_next_epoch(trainer),
+            )
 
         self._connection.begin(describe, stage, lambda run: HuggingFaceLoop(trainer, run, self))
 

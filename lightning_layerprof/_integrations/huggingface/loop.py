@@ -59,6 +59,9 @@ class HuggingFaceLoop(Loop):
         # It lasts until `on_step_end`, and so has the scheduler and the clearing of gradients.
         wrap(trainer.callback_handler, "on_pre_optimizer_step", after=partial(self._open_phase, PhaseRange(OPTIMIZER)))
 
+    def workers(self) -> tuple[int | None, bool]:
+        return self.trainer.args.dataloader_num_workers, self.trainer.args.dataloader_persistent_workers
+
     def evaluation_starts(self, stage: str, loader: object) -> None:
         """An evaluation or a prediction begins, over that loader."""
         try:
@@ -109,3 +112,10 @@ class HuggingFaceLoop(Loop):
 
 def _overrides(callback: object, hook: str) -> bool:
     return hasattr(callback, hook) and getattr(getattr(callback, hook), "__qualname__", "") != f"TrainerCallback.{hook}"
+
+
+def steps_to_next_epoch(trainer: Any) -> int | None:
+    """Returns how many steps the epoch has left, or None if that is unknown or no other epoch will follow."""
+    step, epoch = trainer.state.global_step, trainer.state.epoch
+    steps: int | None = round(step / epoch * math.ceil(epoch)) - step if epoch else None
+    return steps if steps is not None and step + steps < trainer.state.max_steps else None

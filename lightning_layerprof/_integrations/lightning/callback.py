@@ -17,7 +17,7 @@ from ..adapter import Profiler, TrainerConnection
 from ..destinations import is_a
 from .handoff import Handoff
 from .loggers import destination_of
-from .loop import LightningLoop
+from .loop import LightningLoop, steps_to_next_epoch
 
 if TYPE_CHECKING:
     _Callback = pl.Callback
@@ -216,6 +216,7 @@ class LayerProfiler(Profiler, _Callback):
                 destination_of(trainer, self, self._last_resort),
                 opening_phase=OTHER,
                 steps_done=trainer.fit_loop.epoch_loop._batches_that_stepped or trainer.global_step,
+                steps_to_next_epoch=lambda: steps_to_next_epoch(trainer),
                 has_other_profiler=is_a(vars(trainer).get("profiler"), "PyTorchProfiler"),
             )
 

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
+
+from torch.utils.data import DataLoader
 
 from ..._attribution.lightning_actions import phase_of_action
 from ..._data.records import CHECKPOINT
@@ -38,6 +41,10 @@ class LightningLoop(Loop):
     def attach_to_sample(self) -> None:
         self.for_sample.wrap(self.trainer.profiler, "start", after=self._action_starts)
         self.for_sample.wrap(self.trainer.profiler, "stop", after=self._action_stops)
+
+    def workers(self) -> tuple[int | None, bool]:
+        loader = self.trainer.train_dataloader
+        return (loader.num_workers, loader.persistent_workers) if isinstance(loader, DataLoader) else (None, False)
 
     def epoch_ends(self, error: BaseException | None = None) -> None:
         try:
@@ -112,3 +119,12 @@ class LightningLoop(Loop):
 
 def _action_of(call: FinishedCall) -> str:
     return str(call.args[0] if call.args else call.kwargs["action_name"])
+
+
+def steps_to_next_epoch(trainer: Any) -> int | None:
+    """Returns how many steps the epoch has left, or None if that is unknown or no other epoch will follow."""
+    batches = trainer.num_training_batches - trainer.fit_loop.epoch_loop.batch_progress.current.ready
+    if not math.isfinite(batches) or trainer.current_epoch + 1 == trainer.max_epochs:
+        return None
+    steps: int = math.ceil(batches / trainer.accumulate_grad_batches)
+    return None if 0 <= trainer.max_steps <= trainer.global_step + steps else steps

@@ -18,6 +18,7 @@ def render(planner: Planner, answer: Answer, is_largest: bool, given_memory: int
     facts.add_column(style="dim", no_wrap=True)
     facts.add_column(overflow="fold")
     sampled = f"a batch of {planner.sampled_batch_size or UNKNOWN} ({shapes(list(footprint.batch)) or 'no tensors'})"
+    origin = "in an estimate" if planner.is_estimate else f"at step {footprint.step}"
     needs = f"; needs {size(answer.training_bytes)} of the budget" if answer.memory else ""
     rows = {
         "Checkpoint": planner.names.in_words(answer.layers, limit=None),
@@ -25,7 +26,7 @@ def render(planner: Planner, answer: Answer, is_largest: bool, given_memory: int
         "By phase": ", ".join(f"{phase} {size(nbytes)}" for phase, nbytes in _main_phases(answer)),
         "Other stages": ", ".join(f"{stage} needs {size(needed)}" for stage, needed in answer.other_stages.items()),
         "Step": _time(answer),
-        "Sampled": f"{size(footprint.facts.peak_bytes or 0)} at step {footprint.step}, with {sampled}",
+        "Based on": f"{size(footprint.facts.peak_bytes or 0)} {origin}, with {sampled}",
     }
     for name, text in rows.items():
         if text:
@@ -36,7 +37,7 @@ def render(planner: Planner, answer: Answer, is_largest: bool, given_memory: int
     for kind, nbytes in sorted(breakdown.by_kind.items(), key=lambda item: -item[1]):
         kinds.add_row(kind, size(nbytes), Text(console.bar(nbytes / answer.peak_bytes, 24), "cyan"))
     style = {None: "bold", True: "bold green", False: "bold red"}[answer.fits]
-    lines = [Text(_verdict(answer, is_largest), style), *map(Text, _advice(planner, answer))]
+    lines = [Text(verdict(answer, is_largest), style), *map(Text, _advice(planner, answer))]
     notes = [Text(note, "dim") for note in planner.notes(given_memory)]
     return Group(*lines, "", facts, "", kinds, "", *notes)
 
@@ -48,12 +49,15 @@ def _main_phases(answer: Answer) -> list[tuple[str, int]]:
 
 def _time(answer: Answer) -> str:
     if answer.step_ms is None:
-        return f"recomputation adds {duration(answer.recompute_ms)} at the sampled batch size" * bool(answer.layers)
+        return f"recomputation adds {duration(answer.recompute_ms)} at the sampled batch size" * bool(
+            answer.recompute_ms
+        )
     recomputing = f", of which {duration(answer.recompute_ms)} recompute" if answer.layers else ""
     return f"about {duration(answer.step_ms)}{recomputing}"
 
 
-def _verdict(answer: Answer, is_largest: bool) -> str:
+def verdict(answer: Answer, is_largest: bool) -> str:
+    """Returns the sentence that answers the question. `is_largest` says that the largest batch was asked for."""
     batch = "The sampled batch" if answer.batch_size is None else f"A batch of {answer.batch_size}"
     count = len(answer.layers)
     how = f" with {count} layer{'s' * (count > 1)} checkpointed" if count else ""

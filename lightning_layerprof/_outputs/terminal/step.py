@@ -40,10 +40,13 @@ def time_and_memory(analysis: Analysis, highest: HighestPeak | None, options: Co
         peak = highest.peak
         kinds = {kind: nbytes for kind, nbytes in peak.by_kind.items() if nbytes >= NEGLIGIBLE * peak.nbytes}
         memory = [
-            Column(f"Peak, {highest.where}", [*kinds], False),
+            Column("Peak" + f", {highest.where}" * (not analysis.data.run.is_estimate), [*kinds], False),
             Column(size(peak.nbytes), [*map(size, kinds.values())]),
             Column("", [percent(nbytes / peak.nbytes) for nbytes in kinds.values()]),
         ]
+    if step["total_ms"] is None and analysis.data.run.is_estimate:
+        yield from aligned(memory, options)
+        return
     height = max(len(time[0].cells), len(memory[0].cells))
     for left in (time, time[:-1]):
         if width_of([*left, *memory]) <= options.max_width:

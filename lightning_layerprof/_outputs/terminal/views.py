@@ -16,7 +16,7 @@ from ..._data import units
 from ..._data.records import BRACKETS
 from ..._data.units import label
 from ..readable import operator_cells
-from .summary import Summary, no_samples
+from .summary import Summary
 from .table import Column, TerminalTable, aligned
 
 
@@ -104,5 +104,5 @@ VIEWS: dict[str, Callable[[Analysis], RenderableType]] = {
 def render(view: str, analysis: Analysis) -> RenderableType:
     """Returns the named view, or the reason why there is no sample to show."""
     if not analysis.samples:
-        return no_samples(analysis)
+        return Summary(analysis)
     return VIEWS[view](analysis)

@@ -12,7 +12,7 @@ from ..._analysis.tables.whole_run import step_times, steps_of
 from ..._analysis.tables.work import phase_ms
 from ..._data.records import PHASES, SAMPLED, SLOW, ProfileData
 from ..._data.units import duration, label, percent, readable, size
-from ..terminal.whole_run import about_the_run
+from ..run_facts import run_facts
 from .pieces import link, parts
 
 _POINTS = 400
@@ -29,7 +29,7 @@ def whole_run(analysis: Analysis) -> dict[str, Any] | None:
     if not stages and not lines:
         return None
     return {
-        "text": about_the_run(analysis),
+        "facts": run_facts(analysis),
         "curve": _curve(analysis),
         "stages": parts(stages, duration),
         "lines": lines,

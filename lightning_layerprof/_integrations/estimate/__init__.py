@@ -1,0 +1,1 @@
+"""`estimate`: a training step's memory and FLOPs, without running it."""
