@@ -39,8 +39,9 @@ class Profile:
         >>> result.total("peak_bytes", stat="max")
     """
 
-    def __init__(self, data: ProfileData) -> None:
+    def __init__(self, data: ProfileData, origin: str = "") -> None:
         self._data = data
+        self._origin = origin  # Which of a folder's runs this is.
         self._all = Analysis(data)
 
     def _analysis(self, rank: int | None, step: int | None = None, stage: str | None = None) -> Analysis:
@@ -186,7 +187,7 @@ class Profile:
         suffix = os.path.splitext(path)[1].lower()
         check_choice("file type", suffix, (".json", ".html"))
         if suffix == ".html":
-            write_atomically(path, report.page(self._all, _as_baseline(baseline) if baseline else None))
+            write_atomically(path, report.page(self._all, _as_baseline(baseline) if baseline else None, self._origin))
         elif baseline is not None:
             raise ValueError("baseline is only for an .html report")
         else:
@@ -229,14 +230,22 @@ def load(path: PathLike) -> Profile:
     Example:
         >>> load("lightning_logs").show()
     """
-    file, *older = find_profiles(path)
+    found = find_profiles(path)
+    result = open_newest(path, found)
+    if len(found) > 1 and not result.stages:
+        message = f"The newest run, {found[0]}, has no sample. The one before it is {found[1]}."
+        warnings.warn(f"lightning_layerprof: {message}", stacklevel=2)
+    return result
+
+
+def open_newest(path: PathLike, found: list[str]) -> Profile:
+    """Opens the first of the files that `find_profiles` has found at `path`."""
+    file = found[0]
     document = read_json(file)
     if file_format.is_profile(document):
-        data = file_format.decode(document, file)
-        if older and not data.samples:
-            message = f"The newest run, {file}, has no sample. The one before it is {older[0]}."
-            warnings.warn(f"lightning_layerprof: {message}", stacklevel=2)
-        return Profile(data)
+        name = file.removeprefix(os.fspath(path)).lstrip("/\\")
+        origin = f"This is {name}, the newest of {len(found)} runs in its folder." * (len(found) > 1)
+        return Profile(file_format.decode(document, file), origin)
     from ._traces.reader import is_trace, read_trace
 
     if is_trace(document):

@@ -39,5 +39,5 @@ def _remarks(step: Row, changed: int) -> list[str]:
     if step["status"] == "same":
         remarks.append(f"A change of over {units.duration(step['tolerance_ms'])} in the step is ruled out.")
     if changed > _LISTED:
-        remarks.append(f"{changed - _LISTED} more layers changed, or may have.")
+        remarks.append(f"{changed - _LISTED} more layers changed, or may have. --format json lists them all.")
     return remarks if changed or step["noise_ms"] is None else [*remarks, "No layer changed."]

@@ -46,7 +46,7 @@ def _time(analysis: Analysis) -> Iterator[tuple[str, str]]:
     timing = analysis.whole.timing
     if (times := step_times(timing, analysis.stage)) is None:
         return
-    whose = " of rank 0" * (analysis.whole.run.world_size > 1)
+    whose = " on rank 0" * (analysis.whole.run.world_size > 1)
     slowest = f"slowest {duration(times.slowest_ms)} (step {times.slowest_step})"
     yield (
         "All steps",
@@ -55,7 +55,7 @@ def _time(analysis: Analysis) -> Iterator[tuple[str, str]]:
     wall = sum(timing.stage_ns.values())
     parts = sorted(timing.stage_ns.items(), key=lambda part: -part[1])
     shares = [f"{name} {percent(ns / wall)}" for name, ns in parts if ns >= 0.01 * wall and name != PROFILER]
-    yield "Run time", f"{duration(wall / 1e6)}: {', '.join([*shares, _our_cost(analysis)])}"
+    yield "Run time", f"{duration(wall / 1e6)}{whose}: {', '.join([*shares, _our_cost(analysis)])}"
 
 
 def _our_cost(analysis: Analysis) -> str:
@@ -128,4 +128,5 @@ def _live_tensors(analysis: Analysis) -> str:
         return ""
     holders = [holder for holder in run.census.holders if holder.tensors][:_LISTED]
     when = "at the end" if run.census.step is None else f"at step {run.census.step}"
+    when += " on rank 0" * (run.world_size > 1)
     return f"{when}: {', '.join(f'{label(each.title)} {size(each.nbytes)}' for each in holders)}" * bool(holders)

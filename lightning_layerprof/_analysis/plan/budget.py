@@ -6,6 +6,7 @@ import math
 import re
 from collections.abc import Iterator
 from operator import itemgetter
+from typing import Any
 
 from ..._data.records import ACTIVATIONS, TRAIN, Footprint, ProfileData, SeenBatch, Shapes, batch_length
 from ..._data.units import percent, shapes, size
@@ -59,8 +60,7 @@ class Budget:
 
     def for_tensors(self, peak: int, scale: float, is_checkpointed: bool) -> int:
         """Returns a predicted peak with its margins, but without what the allocator wastes."""
-        error = _ERROR_WITH_CHECKPOINTS if is_checkpointed else _ERROR * (scale != 1)
-        error += _ERROR_OF_ESTIMATE * self._data.run.is_estimate
+        error = self._error(is_checkpointed, scale != 1)
         changing = max(0, peak - self._state) + self._footprint.uncounted_bytes * scale
         tensors = min(peak, self._state) + changing * (1 + error) * self._for_longer_batch
         return math.ceil(tensors * self._on_other_ranks) + self._foreign
@@ -95,6 +95,24 @@ class Budget:
             needs[stage] = math.ceil(peak + max(0, peak - self._state) * (allowance * waste - 1)) + self._foreign
         return needs
 
+    def as_plain_data(self) -> dict[str, Any]:
+        """Returns the terms of `usable`, `for_tensors` and `for_training`, for the web view's copy of them."""
+        return {
+            "capacity": self._data.run.capacity_bytes,
+            "same_card": _SAME_CARD,
+            "state": self._state,
+            "uncounted": self._footprint.uncounted_bytes,
+            "foreign": self._foreign,
+            "for_longer_batch": self._for_longer_batch,
+            "on_other_ranks": self._on_other_ranks,
+            "error": {
+                "sampled": self._error(False, False),
+                "scaled": self._error(False, True),
+                "checkpointed": self._error(True, True),
+                "allocator": None if self._on_cpu else _ALLOCATOR_ERROR,
+            },
+        }
+
     def notes(self, memory: int | None) -> Iterator[str]:
         """Yields what a reader should know of how budgets are judged."""
         facts, capacity = self._footprint.facts, self._data.run.capacity_bytes
@@ -123,6 +141,10 @@ class Budget:
             yield f"Another rank's peak was {percent(self._on_other_ranks - 1)} higher, which a budget allows for."
         if self._for_longer_batch > 1:
             yield f"A budget has {percent(self._for_longer_batch - 1)} more for a longer batch than the sampled one."
+
+    def _error(self, is_checkpointed: bool, is_scaled: bool) -> float:
+        error = _ERROR_WITH_CHECKPOINTS if is_checkpointed else _ERROR * is_scaled
+        return error + _ERROR_OF_ESTIMATE * self._data.run.is_estimate
 
     def _allowance(self, stage: str, measured: Shapes) -> float:
         """Returns the factor for batches longer than the measured one. Attention grows with the square of a length."""

@@ -21,7 +21,11 @@ from .replay import Breakdown
 from .scaling import Scaling
 from .search import Search
 
-_LARGEST_BATCH = 2**31 - 1
+LARGEST_BATCH = 2**31 - 1
+WITHOUT_GROWTH = (
+    f"hardly any memory was seen to grow with the batch, so even {LARGEST_BATCH:,} would fit. "
+    "Give a batch size, or profile a run at the batch size that you want."
+)
 _ALLOCATOR_ALLOWANCES = (1, 1.05, 1.15)  # The search goes by tensors, and tries again if the allocator needs more.
 
 
@@ -66,10 +70,10 @@ class Planner:
         self._data, self.is_estimate = data, data.run.is_estimate
         self.footprint = footprint = usable_footprint(data)
         self.budget = Budget(data, footprint)
-        self._scaling = Scaling(data, footprint, _count("sampled_batch_size", sampled_batch_size))
-        self.sampled_batch_size = self._scaling.sampled_batch_size
+        self.scaling = Scaling(data, footprint, _count("sampled_batch_size", sampled_batch_size))
+        self.sampled_batch_size = self.scaling.sampled_batch_size
         self.names = LayerNames(footprint)
-        self._curve = lru_cache(maxsize=2)(self._scaling.replay.curve)
+        self.curve = lru_cache(maxsize=2)(self.scaling.replay.curve)
 
     def answer(
         self, batch_size: int | None = None, memory: float | str | None = None, checkpoint: Iterable[str] = ()
@@ -87,8 +91,8 @@ class Planner:
 
     def predict(self, batch_size: int | None, layers: Sequence[int] = (), memory: int | None = None) -> Answer:
         """Returns the prediction for that batch size, or for the sampled one, with those layers checkpointed."""
-        scale, curve = self._scaling.scale_of(batch_size), self._curve(tuple(layers))
-        self._scaling.check(curve, scale)
+        scale, curve = self.scaling.scale_of(batch_size), self.curve(tuple(layers))
+        self.scaling.check(curve, scale)
         recompute_ms, sampled_ms = float(self._forward_ms[list(layers)].sum()), self._sampled.total("total_ms")
         return Answer(
             batch_size or self.sampled_batch_size,
@@ -105,7 +109,7 @@ class Planner:
     @cached_property
     def other_stages(self) -> dict[str, int]:
         """The memory that each stage but training needs."""
-        return self.budget.for_other_stages(self._curve(()))
+        return self.budget.for_other_stages(self.curve(()))
 
     def least_memory(self, batch_size: int | None = None) -> list[int]:
         """Returns the layers whose checkpointing gives the lowest peak."""
@@ -121,7 +125,7 @@ class Planner:
         for stage, needed in sorted(answer.other_stages.items(), key=lambda item: -item[1]):
             if needed > memory:
                 return f"The stage {stage} is in the way: it needs {size(needed)}. Try a smaller batch there."
-        if (fixed := self._curve(()).fixed_peak()) > memory:
+        if (fixed := self.curve(()).fixed_peak()) > memory:
             return f"What does not shrink with the batch takes {size(fixed)}, such as parameters and optimizer state."
         kind, nbytes = max(answer.breakdown.by_kind.items(), key=operator.itemgetter(1))
         return f"The largest part is {kind}, with {size(nbytes)}, and the peak is in {answer.breakdown.phase}."
@@ -165,15 +169,15 @@ class Planner:
         return np.array([by_name.get(layer.name, 0.0) for layer in self.footprint.model.layers])
 
     def _search(self, batch_size: int | None) -> Search:
-        scale = self._scaling.scale_of(batch_size)
-        return Search(self.footprint.model, self._scaling.replay, self._costs, scale)
+        scale = self.scaling.scale_of(batch_size)
+        return Search(self.footprint.model, self.scaling.replay, self._costs, scale)
 
     def _fitted(self, batch_size: int, memory: int) -> Answer:
         """Returns the plan with the least recomputation that fits, or else the one with the lowest peak."""
         answer = self.predict(batch_size, (), memory)
         if answer.training_bytes <= memory:
             return answer
-        search, scale = self._search(batch_size), self._scaling.scale_of(batch_size)
+        search, scale = self._search(batch_size), self.scaling.scale_of(batch_size)
         for allowance in _ALLOCATOR_ALLOWANCES:
             room = memory / allowance
             layers = search.cheapest(lambda peak, room=room: self.budget.for_tensors(peak, scale, True) <= room)  # type: ignore[misc]
@@ -184,19 +188,16 @@ class Planner:
         return self.predict(batch_size, search.least_memory(), memory)
 
     def _largest(self, memory: int, layers: Sequence[int]) -> Answer:
-        curve = self._curve(tuple(layers))
+        curve = self.curve(tuple(layers))
 
         def is_too_large(batch_size: int) -> bool:
-            return self.budget.for_training(curve, self._scaling.scale_of(batch_size), bool(layers), memory) > memory
+            return self.budget.for_training(curve, self.scaling.scale_of(batch_size), bool(layers), memory) > memory
 
-        sizes = range(1, _LARGEST_BATCH + 1)
+        sizes = range(1, LARGEST_BATCH + 1)
         if any(needed > memory for needed in self.other_stages.values()):
             return self.predict(1, layers, memory)
         if not is_too_large(sizes[-1]):
-            raise CannotPlanError(
-                f"hardly any memory was seen to grow with the batch, so even {sizes[-1]:,} would fit. "
-                "Give a batch_size, or profile a run at the batch size that you want."
-            )
+            raise CannotPlanError(WITHOUT_GROWTH)
         return self.predict(bisect_left(sizes, True, key=is_too_large) or 1, layers, memory)
 
     def _largest_with_checkpoints(self, plain: Answer, memory: int) -> Answer | None:

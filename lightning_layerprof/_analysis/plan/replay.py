@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -66,6 +66,16 @@ class Curve:
         self._phases = phases
         self._devices = int(lives.device.max()) + 1
         self._polynomials: dict[bool, Array] = {}
+
+    def as_plain_data(self) -> dict[str, Any]:
+        """Returns all that a curve is made of, for the web view's copy of this class."""
+        columns = {name: column.astype(np.int64).tolist() for name, column in self._lives._asdict().items()}
+        starts = np.flatnonzero(np.diff(self._phases, prepend=-1)).tolist()
+        return columns | {
+            "moments": len(self._phases),
+            "phases": [(start, PHASES[self._phases[start]]) for start in starts],
+            "large_scale": None if np.isinf(self._large_scale) else self._large_scale,
+        }
 
     def peak(self, scale: float) -> int:
         """Returns the highest point of the fullest device. What may or may not grow counts as the larger."""

@@ -8,12 +8,20 @@ from typing import NamedTuple
 import numpy as np
 
 from ..._data.records import TRAIN, Footprint, ProfileData, Sample, Shapes
-from ..._data.units import percent, shapes, size
+from ..._data.units import shapes, size
 from .refusals import TOLERANCE, CannotPlanError
 from .replay import Curve, Powers, Replay
 
-_MOST_DOUBT = 0.015  # Of the peak. The plan takes the higher end of what is in doubt.
-_MOST_BY_SQUARE = 0.01
+MOST_DOUBT = 0.015  # Of the peak. The plan takes the higher end of what is in doubt.
+MOST_BY_SQUARE = 0.01
+IN_DOUBT = (
+    "the sampled step does not show whether some of its memory grows with the batch, which leaves {} of the peak in "
+    "doubt. Profile a batch size that is nearer to the one you want, or two batch sizes in one run."
+)
+BY_SQUARE = (
+    "memory grows faster than the batch, as when every example is compared with every other. "
+    "Profile a run at the batch size that you want."
+)
 
 
 class _Measured(NamedTuple):
@@ -72,17 +80,10 @@ class Scaling:
     def check(self, curve: Curve, scale: float) -> None:
         """Raises CannotPlanError if the curve's peak at that multiple of the batch could be far off."""
         peak = curve.peak(scale)
-        if curve.by_square(scale) > _MOST_BY_SQUARE * peak:
-            raise CannotPlanError(
-                "memory grows faster than the batch, as when every example is compared with every other. "
-                "Profile a run at the batch size that you want."
-            )
-        if (doubt := curve.doubt(scale)) > _MOST_DOUBT * peak:
-            raise CannotPlanError(
-                f"the sampled step does not show whether some of its memory grows with the batch, which leaves "
-                f"{size(doubt)} of the peak ({percent(doubt / peak)}) in doubt. Profile a batch size that is nearer "
-                "to the one you want, or two batch sizes in one run."
-            )
+        if curve.by_square(scale) > MOST_BY_SQUARE * peak:
+            raise CannotPlanError(BY_SQUARE)
+        if (doubt := curve.doubt(scale)) > MOST_DOUBT * peak:
+            raise CannotPlanError(IN_DOUBT.format(size(doubt)))
 
     def _checked_powers(self, data: ProfileData) -> Powers:
         """Samples at other batch sizes settle what was in doubt, or show that the growth is wrong."""

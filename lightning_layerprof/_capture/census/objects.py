@@ -21,6 +21,8 @@ _MOST_ITEMS = 2_000_000
 _LONGEST_NAME = 100
 _mro, _namespace, _name = (vars(type)[name].__get__ for name in ("__mro__", "__dict__", "__name__"))
 
+_SavedTensor: type = torch.autograd.SavedTensor  # type: ignore[attr-defined]
+
 
 class Path(NamedTuple):
     """The way to an object, in the user's terms."""
@@ -44,7 +46,7 @@ class Path(NamedTuple):
 
 def may_hold_tensors(value: object) -> bool:
     """Returns False for numbers, strings and the like."""
-    return gc.is_tracked(value) or type(value) is torch.autograd.SavedTensor
+    return gc.is_tracked(value) or type(value) is _SavedTensor
 
 
 class Layout(NamedTuple):
@@ -85,7 +87,7 @@ class Objects:
         """Yields the objects that `value` refers to, in lists that share a path."""
         if layout.is_callback and not path.is_in_graph:
             path = Path(layout.name)
-        if type(value) is torch.autograd.SavedTensor:  # A checkpoint's inputs.
+        if type(value) is _SavedTensor:  # A checkpoint's inputs.
             yield [getattr(value, "data", None)], path
         elif layout.container is not None:
             if layout.container.__len__(value) <= _MOST_ITEMS:

@@ -13,6 +13,7 @@ from ..._analysis.analysis import Analysis
 from ..._storage import format as file_format
 from ..._storage.files import PROFILE_NAME, ProfileError, join, locate, read_json
 from ..web.data import view
+from ..web.plans import plans
 
 
 def _folders(logdir: str, run: str) -> Iterator[str]:
@@ -69,7 +70,8 @@ class SavedRuns:
         before = self._analysis(baseline).of_stage(whole.stage) if baseline else None
         if rank:
             chosen, before = whole.of_rank(int(rank)), before and before.of_rank(int(rank))
-        return view(chosen, before) | {"allRanks": whole.data.ranks, "rank": rank, "allStages": stages, "stage": stage}
+        choices = {"allRanks": whole.data.ranks, "rank": rank, "allStages": stages, "stage": stage}
+        return view(chosen, before) | choices | {"plans": plans(whole)}
 
     def _analysis(self, run: str) -> Analysis:
         if run not in self._found:

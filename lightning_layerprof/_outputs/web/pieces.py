@@ -25,3 +25,8 @@ def parts(figures: Mapping[str, float], worded: Callable[[float], str]) -> list[
         for name, value in figures.items()
         if value > _LEAST_SHARE * whole
     ]
+
+
+def of_rank_0(analysis: Analysis) -> str:
+    """Returns the end of a title for what only the first of several ranks records."""
+    return " (rank 0)" * (analysis.whole.run.world_size > 1)

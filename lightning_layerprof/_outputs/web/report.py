@@ -9,6 +9,7 @@ from importlib import resources
 from ..._analysis.analysis import Analysis
 from ..._analysis.ranks import rank_spread
 from .data import view
+from .plans import plans
 
 _MAX_RANKS = 8
 
@@ -28,8 +29,11 @@ def _import_map(files: dict[str, str]) -> str:
     return json.dumps({"imports": imports})
 
 
-def page(analysis: Analysis, baseline: Analysis | None) -> str:
-    """Returns the offline report: one HTML page with its scripts, and the views of the stages and of some ranks."""
+def page(analysis: Analysis, baseline: Analysis | None, origin: str = "") -> str:
+    """Returns the offline report: one HTML page with its scripts, and the views of the stages and of some ranks.
+
+    `origin` says which run this is, if its folder has several.
+    """
     ranks = analysis.data.ranks[:_MAX_RANKS] if len(analysis.data.ranks) > 1 else []
     spread = rank_spread(analysis.data)
     if spread is not None and spread.straggler is not None and spread.straggler.rank not in ranks:
@@ -40,10 +44,9 @@ def page(analysis: Analysis, baseline: Analysis | None) -> str:
         stage: view(analysis.of_stage(stage), baseline and baseline.of_stage(stage)) if position else None
         for position, stage in enumerate(analysis.whole.stages)
     }
+    content = {"ranks": views, "stages": stages, "plans": plans(analysis), "origin": origin}
     # With no "<" in it, the data cannot end its own script element.
-    data = json.dumps({"ranks": views, "stages": stages}, separators=(",", ":"), allow_nan=False).replace(
-        "<", "\\u003c"
-    )
+    data = json.dumps(content, separators=(",", ":"), allow_nan=False).replace("<", "\\u003c")
     files = assets()
     return f"""<!doctype html>
 <html lang="en">

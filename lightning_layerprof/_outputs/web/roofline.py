@@ -55,9 +55,14 @@ def roofline(analysis: Analysis) -> dict[str, Any] | None:
         return {"layer": layer, "at": place, "weight": weight, "bound": row["bound"] or "other", "text": text}
 
     measured = ", ".join(f"{amount(rate, 'FLOP/s')} in {dtype}" for dtype, rate in rates.items())
+    roof_text = "The device's limits were not measured."
+    if rates:
+        roof_text = (
+            f"The line is the most that the device was measured to do: {measured}, and {size(bandwidth)}/s from "
+            "memory. A dot far below the line has room to get faster."
+        )
     return {
-        "about": "A dot is a group's own work in forward and backward, and its area is its time. "
-        + (f"The roof was measured: {measured}, and {size(bandwidth)}/s." if rates else "No roof was measured."),
+        "about": "A dot is a group's own work in forward and backward, and its area is its time. " + roof_text,
         "across": [(across.share(tick), f"{tick:g}") for tick in across.ticks()],
         "up": [(up.share(tick), amount(tick)) for tick in up.ticks()],
         "roofs": [roof(rate) for rate in rates.values()],

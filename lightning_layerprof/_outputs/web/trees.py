@@ -15,7 +15,7 @@ from ..._data import units
 from ..readable import operator_cells
 
 _COLUMNS = (
-    *("calls", "forward_ms", "backward_ms", "recompute_ms", "optimizer_ms", "total_ms", "host_ms"),
+    *("calls", "forward_ms", "backward_ms", "recompute_ms", "optimizer_ms", "total_ms", "host_ms", "headroom_ms"),
     *("forward_flops", "backward_flops", "total_flops", "activation_bytes", "held_at_peak_bytes", "params"),
 )
 _HISTORY_POINTS = 60
@@ -38,10 +38,12 @@ def trees(analysis: Analysis) -> dict[str, Any]:
     steps = analysis.data.steps
     picks = np.unique(np.linspace(0, len(steps) - 1, _HISTORY_POINTS).round().astype(int))
     layers, groups = (_nodes(analysis, by, picks) for by in ("layer", "group"))
-    costliest = analysis.costliest("group", "total_ms", 1)
+    main = "total_flops" if analysis.total("total_ms") is None else "total_ms"
+    costliest = analysis.costliest("group", main, 1)
     return {
         "steps": [steps[index] for index in picks],
         "columns": _COLUMNS,
+        "main": main,
         "whole": _figures(analysis.mean_step, analysis.mean_step),
         "layers": [node | {"group": analysis.groups.get(name, name)} for name, node in layers.items()],
         "groups": [name if node == layers.get(name) else node for name, node in groups.items()],

@@ -10,10 +10,11 @@ from ..._analysis.analysis import Analysis
 from ..._analysis.tables.cube import Array, reduce
 from ..._analysis.tables.whole_run import step_times, steps_of
 from ..._analysis.tables.work import phase_ms
-from ..._data.records import PHASES, SAMPLED, SLOW, ProfileData
+from ..._analysis.weights import phases_of
+from ..._data.records import PHASES, SAMPLED, SLOW, TRAIN, ProfileData
 from ..._data.units import duration, label, percent, readable, size
 from ..run_facts import run_facts
-from .pieces import link, parts
+from .pieces import link, of_rank_0, parts
 
 _POINTS = 400
 _MOST_MARKED = 150  # Of the sampled steps, and of the slow ones.
@@ -21,18 +22,17 @@ _ROWS = 5
 _LINES = 8
 
 
-def whole_run(analysis: Analysis) -> dict[str, Any] | None:
-    """Returns the curve of step times, the stages and the costliest lines of code, or None if there are none."""
+def whole_run(analysis: Analysis) -> dict[str, Any]:
+    """Returns the run's figures, its curve of step times, its stages and its costliest lines of code."""
     timing = analysis.whole.timing
     stages = {name: ns / 1e6 for name, ns in sorted(timing.stage_ns.items(), key=lambda part: -part[1])}
-    lines = _lines(analysis)
-    if not stages and not lines:
-        return None
     return {
+        "title": "The whole run" if stages else "The whole model",
         "facts": run_facts(analysis),
         "curve": _curve(analysis),
         "stages": parts(stages, duration),
-        "lines": lines,
+        "linesTitle": "The costliest lines of code in the mean step",
+        "lines": _lines(analysis),
     }
 
 
@@ -68,17 +68,21 @@ def _curve(analysis: Analysis) -> dict[str, Any] | None:
 
     def mark(at: int) -> dict[str, Any]:
         is_slow, number = bool(flags[at] & SLOW), int(numbers[at])
-        text = f"Step {number} took {'~' * bool(flags[at] & SAMPLED)}{duration(ms[at])}"
+        text = f"Step {number} took {'~' * bool(flags[at] & SAMPLED)}{duration(ms[at])}{of_rank_0(analysis)}"
         text += f", against a median of {duration(times.median_ms)}."
         if steps["data_ns"][at] >= 0:
             text += f" It waited {duration(steps['data_ns'][at] / 1e6)} for data."
-        detail = sampled.get(number) or {"about": "It was not sampled.", "phases": [], "rows": []}
+        detail = sampled.get(number) or {"about": "It was not sampled.", "phases": [], "rows": [], "lines": []}
         name = f"{'slow ' * is_slow}step {number}"
         return {"at": (across[at], up[at]), "step": str(number), "name": name, "slow": is_slow, "text": text, **detail}
 
     return {
-        "title": "Time of each step" + f", cut off at {duration(top)}" * bool(ms.max() > top),
-        "ends": (f"step {numbers.min()}", f"step {numbers.max()}"),
+        "title": f"Time of each step{of_rank_0(analysis)}" + f", cut off at {duration(top)}" * bool(ms.max() > top),
+        "ends": (int(numbers.min()), int(numbers.max())),
+        "phases": [
+            (float(np.interp(first, (numbers.min(), numbers.max()), (0, 1))), f"From step {first}: {cause}")
+            for first, cause in (phases_of(analysis.whole) if analysis.stage == TRAIN else ())
+        ],
         "top": duration(top),
         "points": [(across[at], up[at]) for at in sorted({*highest, *marked})],
         "marks": [mark(at) for at in marked],
@@ -92,15 +96,18 @@ def _sampled_steps(analysis: Analysis) -> dict[int, dict[str, Any]]:
     slow = tuple(s for s in analysis.whole.samples if s.is_extra and (s.stage, s.rank) == (analysis.stage, rank))
     cubes = [cube, Analysis(ProfileData(analysis.data.run, slow)).cube("group")] if slow else [cube]
 
+    whose = f"The rest is of rank {rank}. " * (analysis.whole.run.world_size > 1)
+
     def rows(names: list[Any], ms: Array) -> list[Any]:
         costliest = [at for at in np.argsort(-np.nan_to_num(ms))[:_ROWS].tolist() if ms[at] > 0]
         return [(link(analysis, names[at]), duration(ms[at]), duration(usual.get(names[at], 0))) for at in costliest]
 
     return {
         sample.step: {
-            "about": f"Its peak was {size(sample.facts.peak_bytes)}." if sample.facts.peak_bytes else "",
+            "about": whose + (f"Its peak was {size(sample.facts.peak_bytes)}." if sample.facts.peak_bytes else ""),
             "phases": parts(dict(zip(PHASES, np.nan_to_num(phase_ms(sample)).tolist(), strict=True)), duration),
             "rows": rows(each.keys, ms),
+            "lines": _lines(Analysis(ProfileData(analysis.data.run, (sample,)))),
         }
         for each in cubes
         for sample, ms in zip(each.samples, each.values["total_ms"], strict=True)

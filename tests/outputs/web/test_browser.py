@@ -63,7 +63,7 @@ def explore(view):
         expect(view.locator(".detail")).to_contain_text(text)
     assert view.locator(".detail circle").count() == 3
 
-    view.get_by_label("Measure").select_option("forward_flops")
+    view.get_by_label("Width shows").select_option("forward_flops")
     block = view.locator('.block[title^="blocks:"]')
     assert block.get_attribute("title").startswith(f"blocks: {3 * (2 * 32 + 8 + 8)},")
     block.dblclick()
@@ -189,3 +189,22 @@ def test_a_new_sample_leaves_an_open_dropdown_alone(tab):
     expect(tab.locator(".step")).to_contain_text("Mean of 4 samples")
     expect(baseline).to_be_focused()
     assert option.evaluate("option => option.isConnected")
+
+
+def test_a_request_that_is_never_answered_is_noticed(page, tab):
+    held = []
+    page.route("**/plugin/layerprof/runs", lambda route: held.append(route))
+    expect(tab.get_by_role("status")).to_contain_text("Still waiting")
+    assert len(held) == 1
+    held[0].continue_()
+    page.unroute("**/plugin/layerprof/runs")
+    expect(tab.get_by_role("status")).to_be_empty()
+
+
+def test_the_tab_follows_the_address_and_names_a_missing_run(page, tab):
+    tab.get_by_label("Run", exact=True).select_option("before")
+    expect(tab.locator(".tiles")).to_contain_text("10.0 ms")
+    page.go_back()
+    expect(tab.locator(".tiles")).to_contain_text("30.0 ms")
+    page.evaluate("location.hash = 'layerprof&layers.run=gone'")
+    expect(tab.locator("main")).to_contain_text('names the run "gone"')

@@ -10,7 +10,7 @@ from torch import nn
 
 from lightning_layerprof import Recorder
 from tests.support import FakeClock, Sleep, named, record
-from tests.synthetic import Trace, as_ranks, attention_blocks, timed_profile, with_peaks
+from tests.synthetic import Trace, as_ranks, attention_blocks, timed_profile, with_peaks, with_times
 
 
 def show(page, result, width=1440, address=""):
@@ -134,7 +134,7 @@ def test_the_peak_is_the_highest_and_its_chart_is_of_that_step(page):
     expect(page.locator(".tiles")).to_contain_text("22.0 MiBhighest peak, step 1")
     expect(page.locator(".memory")).to_contain_text("The median peak is 7.00 MiB")
     expect(page.locator(".memory figcaption")).to_have_text("Memory over step 1, which took 10.0 ms")
-    expect(page.locator(".memory svg > text")).to_have_text(["0", "22.0 MiB", "0", "10.0 ms"])
+    expect(page.locator(".memory svg > text")).to_have_text(["0", "22.0 MiB", "Memory in use", "Time into the step", "0", "10.0 ms"])
 
 
 def test_a_link_to_one_layer_shows_that_layer(page):
@@ -171,10 +171,10 @@ def test_a_zoomed_chart_has_its_path_and_a_way_back(page):
     show(page, attention_blocks(), address="#layers.folded=false")
     block(page, "Block_1.Attention_1").dblclick()
     expect(page.locator(".block")).to_have_text(["Block_1.Attention_1 2.00 ms"])
-    page.get_by_label("Measure").select_option("backward_ms")
+    page.get_by_label("Width shows").select_option("backward_ms")
     expect(page.locator(".tree")).to_contain_text("There is none here.")
     page.get_by_role("button", name="Whole step").click()
-    page.get_by_label("Measure").select_option("total_ms")
+    page.get_by_label("Width shows").select_option("total_ms")
     expect(block(page, "(idle)")).to_be_visible()
 
 
@@ -215,11 +215,11 @@ def test_the_ranks_are_named_and_a_reload_keeps_the_view(page):
     show(page, as_ranks(*(timed_profile([{"Linear_0": ms}]) for ms in (30, 10))))
     expect(page.locator(".step")).to_contain_text("10.0 ms (rank 1) to 30.0 ms (rank 0)")
     page.get_by_label("Rank").select_option("1")
-    page.get_by_label("Measure").select_option("total_flops")
+    page.get_by_label("Width shows").select_option("total_flops")
     row(page, "(model)").click()
     page.reload()
     expect(page.locator(".tiles")).to_contain_text("10.0 ms")
-    expect(page.get_by_label("Measure")).to_have_value("total_flops")
+    expect(page.get_by_label("Width shows")).to_have_value("total_flops")
     expect(page.locator(".detail h2")).to_have_text("(model)")
 
 
@@ -282,16 +282,64 @@ def test_the_planner_follows_the_batch_size_and_the_budget(page):
     model, batch = nn.Sequential(nn.Linear(8, 1024, bias=False), nn.Tanh()), torch.ones(16, 8)
     show(page, record(model, lambda: model(batch).sum()))
     planner = page.locator(".planner")
-    expect(planner).to_contain_text("161 KiBpeak")
-    planner.get_by_label("in", exact=True).select_option("MiB")
-    planner.get_by_label("Budget").fill("0.17")
-    expect(planner).to_contain_text("A batch of 16 fits")
-    planner.get_by_label("Batch size").press("ArrowRight")
-    expect(planner).to_contain_text("A batch of 20 does not fit")
-    expect(planner).to_contain_text("193 KiBpeak")
+    expect(planner).to_contain_text("none161 KiB")
+    planner.get_by_label("Unit").select_option("MiB")
+    planner.get_by_label("Memory budget").fill("0.17")
+    expect(planner.locator("tbody tr").first).to_contain_text("none17161 KiByes")
+    planner.get_by_label("Batch size").fill("20")
+    expect(planner.locator("tbody tr").first).to_contain_text("none17193 KiBno")
+    planner.get_by_label("Batch size").fill("2.5")
+    expect(planner).to_contain_text("a whole batch size")
 
 
 def test_without_a_plan_the_planner_says_why(page):
     show(page, with_peaks(7))
     expect(page.locator(".planner")).to_contain_text("a trace file does not say")
-    expect(page.get_by_label("Budget")).to_be_hidden()
+    expect(page.get_by_label("Memory budget")).to_be_hidden()
+
+
+def test_the_page_follows_its_address_and_the_back_button(page):
+    show(page, as_ranks(*(timed_profile([{"Linear_0": ms, "Tanh_0": 1}]) for ms in (30, 10))))
+    row(page, "Tanh_0").click()
+    page.get_by_label("Rank").select_option("1")
+    page.go_back()
+    expect(page.locator(".step h2")).to_contain_text("mean of 2 ranks")
+    page.go_back()
+    expect(page.locator(".detail h2")).to_have_text("Linear_0")
+    page.evaluate("location.hash = 'layers.search=tanh&layers.rank=7'")
+    expect(page.get_by_role("status")).to_contain_text('no rank "7"')
+    expect(page.get_by_label("Search")).to_have_value("tanh")
+    assert names(page) == ["Tanh_0"]
+
+
+def test_whatever_has_the_focus_keeps_it_through_a_redraw(page):
+    show(page, stalled_run(), address="#layers.step=21&layers.budget=1")
+    lost = page.evaluate("""() => {
+        const all = () => [...document.querySelectorAll("button, input, select, [role=button]")];
+        return all().flatMap((_, at) => {
+            all()[at].focus();
+            if (document.activeElement !== all()[at]) return [];  // It is hidden.
+            dispatchEvent(new HashChangeEvent("hashchange"));
+            return document.activeElement === all()[at] ? [] : [all()[at].outerHTML];
+        });
+    }""")
+    assert lost == []
+
+
+def test_a_very_deep_name_stays_in_sight_and_controls_suit_a_finger(page):
+    model = named(deepest=nn.Linear(4, 4))
+    for _ in range(50):
+        model = named(inner=model)
+    show(page, record(model, lambda: model(torch.ones(2, 4)).sum()), width=390)
+    box = page.locator(".pick", has_text="deepest").bounding_box()
+    assert box["x"] + box["width"] < 300
+    controls = page.locator("input:visible, select:visible, .opener:is(button), th button").all()
+    assert min(min(each.bounding_box()[side] for side in ("width", "height")) for each in controls) >= 24
+
+
+def test_dots_that_hide_each_other_can_each_be_chosen(page):
+    model = named(first=nn.Linear(256, 256), second=nn.Linear(256, 256), third=nn.Linear(256, 256))
+    result = with_times(record(model, lambda: model(torch.ones(256, 256)).sum()), forward=1, backward=1)
+    show(page, result, address="#layers.selected=third")
+    page.locator(".roofline li").get_by_role("button", name="second:").click()
+    expect(page.locator(".detail h2")).to_have_text("second")

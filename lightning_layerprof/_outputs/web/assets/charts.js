@@ -15,10 +15,10 @@ export function stackedBar(parts) {
   );
 }
 
-const FRAME = { height: 120, left: 62, right: 8, top: 8, bottom: 20 };
+const FRAME = { height: 135, left: 62, right: 8, top: 23, bottom: 20 };
 
 // `draw` gets functions from a share of the width, and of the height, to a coordinate.
-export function frame(title, [first, last], highest, draw, width = 400) {
+export function frame({ title, across, up, ends: [first, last], highest, width = 400 }, draw) {
   const { height, left, right, top, bottom } = FRAME;
   const x = (share) => left + (width - left - right) * share;
   const y = (share) => height - bottom - (height - top - bottom) * share;
@@ -31,6 +31,8 @@ export function frame(title, [first, last], highest, draw, width = 400) {
     { viewBox: `0 0 ${width} ${height}`, role: "group", "aria-label": title },
     level(0, "0"),
     level(1, highest),
+    svg("text", { class: "axis", x: 0, y: 10 }, up),
+    svg("text", { class: "axis", x: x(0.5), y: height - 5, "text-anchor": "middle" }, across),
     svg("text", { x: x(0), y: height - 5 }, first),
     svg("text", { x: x(1), y: height - 5, "text-anchor": "end" }, last),
     draw(x, y),
@@ -39,7 +41,7 @@ export function frame(title, [first, last], highest, draw, width = 400) {
 }
 
 export function memoryChart({ title, top, end, bars }) {
-  const chart = frame(title, ["0", end], top, (x, y) =>
+  const chart = frame({ title, across: "Time into the step", up: "Memory in use", ends: ["0", end], highest: top }, (x, y) =>
     bars.map(([across, up, phase, text], index) => {
       const width = x(bars[index + 1]?.[0] ?? 1) - x(across) + 0.7;
       const bar = { x: x(across), y: y(up), width, height: y(0) - y(up), style: { fill: colourOf(phase) } };
@@ -55,7 +57,7 @@ export function historyChart(title, steps, times) {
   const points = steps.map((step, index) => [step, times[index]]).filter(([, ms]) => ms != null);
   if (points.length < 2) return null;
   const highest = Math.max(...points.map(([, ms]) => ms));
-  return frame(title, [`step ${steps[0]}`, `step ${steps.at(-1)}`], `${highest} ms`, (x, y) => {
+  return frame({ title, across: "Sampled step", up: "Time", ends: [steps[0], steps.at(-1)], highest: `${highest} ms` }, (x, y) => {
     const place = ([step, ms]) => [x((step - steps[0]) / (steps.at(-1) - steps[0])), y(ms / (highest || 1))];
     const dot = (point) => {
       const [cx, cy] = place(point);

@@ -43,7 +43,7 @@ export function toggle(title, onToggle) {
 export function plainTable(key, headings, rows, textColumns = 1) {
   const line = (tag, cells) => html("tr", {}, cells.map((cell, index) => html(tag, { class: index < textColumns && "text" }, cell)));
   const table = html("table", {}, html("thead", {}, line("th", headings)), html("tbody", {}, rows.map((row) => line("td", row))));
-  return html("div", { class: "scroll", "data-key": key }, table);
+  return html("div", { class: "scroll", "data-key": `table ${key}` }, table);
 }
 
 // Elements with the same data-key before and after keep the focus and how far they were scrolled.
@@ -53,7 +53,8 @@ export function redraw(slot, ...children) {
   const scrolled = [...slot.querySelectorAll(".scroll")].map((box) => [box.dataset.key, box.scrollLeft, box.scrollTop]);
   slot.replaceChildren(...children.filter(Boolean));
   for (const [key, left, top] of scrolled) keyed(key)?.scrollTo(left, top);
-  if (focused) (keyed(focused.dataset.key) || slot.querySelector('[tabindex="0"]') || slot.querySelector("button"))?.focus({ preventScroll: true });
+  slot.tabIndex = -1; // The last resort, so that the next Tab goes on from here.
+  if (focused) (keyed(focused.dataset.key) || slot.querySelector('[tabindex="0"], button') || slot).focus({ preventScroll: true });
 }
 
 // Makes `items` one stop of the Tab key. The keys in `steps` move among them, and so do Home and End.

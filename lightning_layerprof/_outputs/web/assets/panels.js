@@ -15,7 +15,7 @@ export const tiles = (figures) => html("div", { class: "tiles" }, figures.map(ti
 export function stepPanel({ data }) {
   return panel(
     "step",
-    `One step of ${data.model}`,
+    data.title,
     tiles(data.tiles),
     data.phases.length > 0 && stackedBar(data.phases),
     data.remarks.map((remark) => html("p", {}, remark)),
@@ -45,8 +45,13 @@ export function memoryPanel(view) {
     html("p", {}, peak.text),
     peak.chart && memoryChart(peak.chart),
     stackedBar(peak.kinds),
-    plainTable("holders", ["Held at the peak by", "Size", "Share"], peak.holders.map(holder)),
+    plainTable("holders", ["Layers that hold most at the peak", "Size", "Share"], peak.holders.map(holder)),
   );
+}
+
+export function holdersPanel({ data: { holders } }) {
+  const line = ([name, ...figures]) => [breakable(name), ...figures];
+  return holders && panel("holders", holders.title, plainTable("census", holders.headings, holders.rows.map(line)), muted(holders.caption));
 }
 
 export function detailPanel({ chosen, data, state }) {

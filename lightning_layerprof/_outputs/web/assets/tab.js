@@ -4,10 +4,13 @@ import { choice, html } from "./elements.js";
 import { mount, rankChoices, stageChoices } from "./view.js";
 
 const POLL_MS = 5000;
+const PATIENCE_MS = 10000;
+const TIMEOUT_MS = 60000;
 const DEFAULTS = { run: "", rank: "", stage: "", baseline: "" };
 const NO_RUN = { notes: ["No run has a saved profile yet. Train with callbacks=[LayerProfiler()]."] };
+const notFound = (run) => ({ notes: [`The address names the run "${run}", but TensorBoard has no saved profile of that name. Choose another above.`] });
 const nextTo = (path) => new URL(path, import.meta.url);
-const fetchJson = async (path) => (await fetch(nextTo(path))).json();
+const fetchJson = async (path) => (await fetch(nextTo(path), { signal: AbortSignal.timeout(TIMEOUT_MS) })).json();
 
 // TensorBoard's dark mode is a class on its own body, and does not reach this frame.
 function followTheme() {
@@ -32,12 +35,11 @@ export async function render() {
   document.body.append(html("header", { class: "controls" }, runs.element, stages.element, ranks.element, baselines.element, status), root);
   followTheme();
 
-  let query = null; // What is chosen, as far as TensorBoard has it.
   let requested = null; // The query, with the state of its files, that is on the page or on its way.
+  let waiting = 0; // Updates that have had no answer yet.
 
-  function choose(changes) {
-    query = { ...Object.assign(chosen, query, changes) };
-    address.write(chosen, DEFAULTS);
+  function choose(changes, isNewPage = true) {
+    address.write(Object.assign(chosen, changes), DEFAULTS, isNewPage);
     requested = null;
     show({ notes: ["Loading…"] }); // The old figures must not stand under the new name.
     update();
@@ -49,9 +51,9 @@ export async function render() {
     chosen.run ||= names[0] ?? "";
     address.write(chosen, DEFAULTS);
     // TensorBoard may not have found a run of the address yet, so the choice is kept for when it has.
-    query = names.includes(chosen.run) ? { ...chosen } : { ...chosen, run: names[0], rank: "" };
-    if (!names.includes(query.baseline)) query.baseline = "";
-    const options = names.sort().map((name) => [name, name]);
+    const query = { ...chosen };
+    const missing = [query.run, query.baseline].find((name) => name && !names.includes(name));
+    const options = names.sort().map((name) => [name, name === "." ? ". (the log folder itself)" : name]);
     const stamps = [query.run, query.baseline].map((name) => listed.find((run) => run.name === name)?.stamp);
     const wanted = JSON.stringify([query, stamps]);
     const offer = () => {
@@ -60,7 +62,7 @@ export async function render() {
     };
     if (wanted === requested) return offer();
     requested = wanted;
-    const data = listed.length ? await fetchJson(`../view?${new URLSearchParams(query)}`) : NO_RUN;
+    const data = missing ? notFound(missing) : query.run ? await fetchJson(`../view?${new URLSearchParams(query)}`) : NO_RUN;
     if (wanted !== requested) return; // The user chose something else meanwhile.
     offer();
     ranks.offer(rankChoices(data.allRanks ?? []), data.rank ?? "");
@@ -69,6 +71,8 @@ export async function render() {
   }
 
   async function update() {
+    const overdue = setTimeout(() => (status.textContent = "TensorBoard does not answer. Still waiting."), PATIENCE_MS);
+    waiting++;
     try {
       await refresh();
       status.textContent = "";
@@ -76,7 +80,14 @@ export async function render() {
       requested = null;
       status.textContent = "TensorBoard does not answer. Trying again.";
     }
+    waiting--;
+    clearTimeout(overdue);
   }
+
+  address.onChange(() => {
+    const wanted = address.read(DEFAULTS);
+    if (wanted.run && Object.keys(DEFAULTS).some((key) => wanted[key] !== chosen[key])) choose(wanted, false);
+  });
+  setInterval(() => document.hidden || waiting || update(), POLL_MS);
   await update();
-  setInterval(() => document.hidden || update(), POLL_MS);
 }

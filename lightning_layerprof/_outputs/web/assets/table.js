@@ -9,18 +9,21 @@ const COLUMNS = {
   recompute_ms: "Recompute",
   optimizer_ms: "Optimizer",
   host_ms: "Host",
+  headroom_ms: "Headroom",
   activation_bytes: "Activations",
   params: "Params",
   total_flops: "FLOPs",
   calls: "Calls",
 };
+const HEADROOM = " Headroom is the time that a row would save if it ran at the device's measured limits.";
+const DEEPEST_INDENT = 8; // Deeper rows say their level instead, so that their names stay in sight.
 export const PAGE_ROWS = 200;
 
 export function layerTable({ trees, tree, state, chosen, data, change }) {
   const flat = Boolean(state.search.trim()) || state.own;
   const costsOf = (node) => (state.own ? node.own : node.all);
   const isOpen = (node) => state.open.get(node.name) ?? (node.depth < 2 || tree.nodes.size <= 60);
-  const applies = (column) => (column === "host_ms" ? data.onGpu : column === "total_ms" || tree.whole.all[column].value);
+  const applies = (column) => (column === "host_ms" ? data.onGpu : column === data.main || tree.whole.all[column].value);
   const columns = Object.keys(COLUMNS).filter(applies);
 
   const byFigure = (a, b) => {
@@ -59,24 +62,25 @@ export function layerTable({ trees, tree, state, chosen, data, change }) {
       breakable(flat ? node.path : node.short),
       html("span", { class: "muted" }, node.count, node.typeAdds && !(flat && node.path === node.type) && ` ${node.type}`),
     );
-    const name = html("div", { style: { "--depth": flat ? 0 : node.depth } }, !flat && opener(node), pick);
-    const bar = html("i", { style: { width: `${(100 * costs.total_ms.value) / tree.whole.all.total_ms.value}%` } });
+    const level = !flat && node.depth > DEEPEST_INDENT && html("span", { class: "level muted", title: `Depth ${node.depth}` }, String(node.depth));
+    const name = html("div", { style: { "--depth": flat ? 0 : Math.min(node.depth, DEEPEST_INDENT) } }, !flat && opener(node), level, pick);
+    const bar = html("i", { style: { width: `${(100 * costs[data.main].value) / tree.whole.all[data.main].value}%` } });
     return html(
       "tr",
       { class: isChosen(node, chosen) && "selected", onclick: () => change({ selected: node.name }) },
       html("td", { class: "text name", title: node.name || node.path }, name),
-      html("td", { class: "share" }, bar, html("span", {}, costs.total_ms.share)),
+      html("td", { class: "share" }, bar, html("span", {}, costs[data.main].share)),
       columns.map((column) => html("td", {}, costs[column].text)),
     );
   };
   const body = html("tbody", {}, nodes.slice(0, state.rows).map(line));
   arrowKeys([...body.querySelectorAll(".pick")], { ArrowUp: -1, ArrowDown: 1 });
 
-  const headings = html("tr", {}, heading("", "Layer"), html("th", {}, "Share"), columns.map((column) => heading(column, COLUMNS[column])));
+  const headings = html("tr", {}, heading("", "Layer"), html("th", {}, data.main === "total_ms" ? "Share" : "Share of FLOPs"), columns.map((column) => heading(column, COLUMNS[column])));
   const more = nodes.length - state.rows;
   const meaning = state.own ? "A row has its own costs only." : "A row includes the layers below it.";
   return [
-    muted(meaning + (data.onGpu ? " Times are the GPU's, except Host." : "")),
+    muted(meaning + (data.onGpu ? " Times are the GPU's, except Host." : "") + (columns.includes("headroom_ms") ? HEADROOM : "")),
     html(
       "div",
       { class: "scroll", "data-key": "layers" },

@@ -33,12 +33,26 @@ export const isChosen = (node, chosen) => node.name === chosen.name || node.grou
 
 export const ancestors = (node) => (node.parent ? [...ancestors(node.parent), node.parent] : []);
 
+// Python's fnmatchcase, which --name and --type use: * is any text, ? any character, and [0-3] or [!0] one of a set.
+function globMatcher(glob) {
+  const translate = (part, not, set) =>
+    set ? `[${not && "^"}${set.replace(/[\\\]^]/g, "\\$&")}]` : ({ "*": ".*", "?": "." }[part] ?? `\\${part}`);
+  try {
+    const pattern = new RegExp(`^${glob.replace(/\*+/g, "*").replace(/\[(!?)(.[^\]]*)\]|[^\w\s]/g, translate)}$`, "s");
+    return (text) => text === glob || pattern.test(text);
+  } catch {
+    return (text) => text === glob; // A backward range, such as [3-0], is no regular expression.
+  }
+}
+
 // A group is the answer only if all its layers match. Otherwise its sum would pass for that of the ones that do.
 export function search(trees, state) {
-  const words = state.search.trim().toLowerCase();
-  const has = (...texts) => texts.some((text) => text?.toLowerCase().includes(words));
-  const isPattern = /[*[]/.test(words);
-  const matches = (layer) => has(layer.name, layer.path, layer.type) || (isPattern && has(layer.group, trees.groups.nodes.get(layer.group)?.path));
+  const words = state.search.trim();
+  const isGlob = /[*?[]/.test(words);
+  const test = isGlob ? globMatcher(words) : (text) => text.toLowerCase().includes(words.toLowerCase());
+  const has = (...texts) => texts.some((text) => text != null && test(text));
+  const isItsGroup = (layer) => isGlob && [layer.group, trees.groups.nodes.get(layer.group)?.path].includes(words);
+  const matches = (layer) => has(layer.name, layer.path, layer.type) || isItsGroup(layer);
   if (!state.folded) return [...trees.layers.nodes.values()].filter(matches);
   return [...trees.groups.nodes.values()].flatMap((group) => {
     const found = group.members.filter(matches);

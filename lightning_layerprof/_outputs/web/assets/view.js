@@ -1,7 +1,7 @@
 // The whole page. What the user has chosen outlives new data.
 import { choice, html, muted, panel, redraw, toggle } from "./elements.js";
 import { icicle, measures } from "./icicle.js";
-import { changesPanel, detailPanel, findingsPanel, memoryPanel, stepPanel } from "./panels.js";
+import { changesPanel, detailPanel, findingsPanel, holdersPanel, memoryPanel, stepPanel } from "./panels.js";
 import { plannerPanel } from "./planner.js";
 import { rooflinePanel } from "./roofline.js";
 import { runPanel } from "./run.js";
@@ -10,9 +10,10 @@ import { ancestors, buildTrees, nodeNamed, shownTree } from "./tree.js";
 
 // These are kept in the address.
 const DEFAULTS = {
-  ...{ measure: "total_ms", folded: true, own: false, search: "", sort: "total_ms", ascending: false, selected: null, zoom: null },
-  ...{ step: null, batch: null, budget: "", unit: "GiB" },
+  ...{ measure: null, folded: true, own: false, search: "", sort: null, ascending: false, selected: null, zoom: null },
+  ...{ step: null, batch: "", budget: "", unit: "GiB" },
 };
+const TYPED = ["search", "batch", "budget"]; // A keystroke is nothing to go back to.
 const REORDERING = ["search", "sort", "own", "folded"];
 
 // Returns a function that shows a profile's data in `root`.
@@ -21,10 +22,10 @@ export function mount(root, address) {
   const slots = Object.fromEntries(["top", "chart", "table", "side", "run", "roofline"].map((name) => [name, html("div", { class: `slot-${name}` })]));
   let data, trees;
 
-  const measure = choice("Measure", (measure) => change({ measure }));
+  const measure = choice("Width shows", (measure) => change({ measure }));
   const folded = toggle("Fold repeated blocks", (folded) => change({ folded }, true));
   const own = toggle("Own costs only", (own) => change({ own }));
-  const search = html("input", { type: "search", placeholder: "Search names and types", "aria-label": "Search", value: state.search });
+  const search = html("input", { type: "search", placeholder: "A name, a type or a glob such as *.mlp", "aria-label": "Search" });
   search.addEventListener("input", () => change({ search: search.value }));
   const controls = (...items) => html("div", { class: "controls" }, items);
   const pile = (...items) => html("div", { class: "pile" }, items);
@@ -32,7 +33,7 @@ export function mount(root, address) {
   const planner = plannerPanel(state, change);
   const page = [
     slots.top,
-    panel("tree", "Where it goes", controls(measure.element, folded.element), slots.chart),
+    panel("tree", "The model as a tree", controls(measure.element, folded.element), slots.chart),
     html(
       "div",
       { class: "columns" },
@@ -47,7 +48,7 @@ export function mount(root, address) {
   function change(changes, reveal = false) {
     const reordered = REORDERING.some((key) => key in changes);
     Object.assign(state, reordered && { rows: PAGE_ROWS }, changes);
-    address.write(state, DEFAULTS);
+    address.write(state, DEFAULTS, !TYPED.some((key) => key in changes));
     if (reveal) openAbove(chosenNode());
     draw();
     const box = slots.table.querySelector(".scroll");
@@ -69,22 +70,30 @@ export function mount(root, address) {
 
   function draw() {
     const offered = measures(data.onGpu);
-    if (!Object.hasOwn(offered, state.measure)) state.measure = DEFAULTS.measure;
-    measure.offer(Object.entries(offered).map(([column, { title }]) => [column, title]), state.measure);
+    const shown = { ...state, measure: Object.hasOwn(offered, state.measure) ? state.measure : data.main, sort: state.sort ?? data.main };
+    measure.offer(Object.entries(offered).map(([column, { title }]) => [column, title]), shown.measure);
+    if (search.value !== state.search) search.value = state.search;
     folded.box.checked = state.folded;
     own.box.checked = state.own;
-    const view = { data, trees, tree: shownTree(trees, state), state, chosen: chosenNode(), change, follow };
-    redraw(slots.top, stepPanel(view), findingsPanel(view), changesPanel(view));
+    const view = { data, trees, tree: shownTree(trees, state), state: shown, chosen: chosenNode(), change, follow };
+    redraw(slots.top, stepPanel(view), findingsPanel(view), data.holders?.isUrgent && holdersPanel(view), changesPanel(view));
     redraw(slots.chart, ...icicle(view));
     redraw(slots.table, ...layerTable(view));
-    redraw(slots.side, detailPanel(view), memoryPanel(view));
+    redraw(slots.side, detailPanel(view), memoryPanel(view), !data.holders?.isUrgent && holdersPanel(view));
     redraw(slots.run, runPanel(view));
     redraw(slots.roofline, rooflinePanel(view));
     planner.draw(data.plans);
   }
 
+  address.onChange(() => {
+    Object.assign(state, address.read(DEFAULTS));
+    if (!root.contains(slots.top)) return;
+    openAbove(chosenNode());
+    draw();
+  });
+
   return (newData) => {
-    if (!newData.layers) return root.replaceChildren(panel("empty", "Layers", newData.notes.map((note) => html("p", {}, note))));
+    if (!newData.layers) return redraw(root, panel("empty", "Layers", newData.notes.map((note) => html("p", {}, note))), holdersPanel({ data: newData }));
     const isFirst = !data;
     data = newData;
     trees = buildTrees(data);
