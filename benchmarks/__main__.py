@@ -9,7 +9,7 @@ import warnings
 import lightning
 import torch
 
-from . import coverage, estimates, fidelity, gate, growth, host_bound, large_steps, leaks, overhead, plan, standin
+from . import advice, coverage, estimates, fidelity, gate, growth, host_bound, large_steps, leaks, overhead, plan, standin
 
 PARTS = {
     "cost": overhead.sample_cost,
@@ -26,6 +26,7 @@ PARTS = {
     "breadth": coverage.breadth,
     "compiled": coverage.compiled,
     "gate": gate.gate,
+    "advice": advice.savings,
     "leaks": leaks.rates,
     "plan": plan.accuracy,
     "architectures": plan.breadth,

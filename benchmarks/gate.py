@@ -1,12 +1,12 @@
-"""Whether `layerprof compare --threshold` raises false alarms, and whether it catches and names real slowdowns.
+"""Whether `layerprof compare --threshold` passes the same code, and whether it catches and names real slowdowns.
+
+Each run is a process of its own. Every run of the same code serves as a baseline for every other run of its model.
 
 With LAYERPROF_GATE_RUNS set to a folder, the profiles are kept there, and those that it has already are used again.
 """
 
 import contextlib
-import io
 import itertools
-import json
 import os
 import random
 import statistics
@@ -22,17 +22,18 @@ import psutil
 import torch
 from torch import nn
 
-from lightning_layerprof import Recorder
-from lightning_layerprof._cli import main
+from lightning_layerprof import Recorder, load
+from lightning_layerprof._analysis.comparison import judge
 
-from .measure import print_table, training_step
+from .measure import in_new_process, print_table, training_step
 from .workloads import Workload
 
-PAIRS = 40
-SAMPLES = 15
-PLANTED_SHARE = 0.2
-THRESHOLD_PERCENT = 5
-NEIGHBOUR_DURING = {"neither run": "", "the new run": "B", "the baseline": "A", "both runs": "AB"}
+SAMPLES, EVERY_N_STEPS = 15, 8
+PLANTED_SHARE = 0.3
+THRESHOLDS = (5, 10)
+SAME, ONE_LAYER, ALL_LAYERS = "the same code", "one layer slower", "all layers slower"
+ORDER = (SAME, ONE_LAYER, SAME, ALL_LAYERS) * 3  # For each model, on a quiet machine and beside a neighbour.
+RESULTS = ("passed", "failed", "unknown", "unclear")
 BURSTS = """
 import random, time
 while True:
@@ -70,7 +71,7 @@ def _step_seconds(build, device):
     """In CPU time, so that the planted share does not depend on what else is running."""
     step, _ = training_step(_workload(build, device))
     times = []
-    for _ in range(15):
+    for _ in range(30):
         began = time.thread_time()
         step()
         if torch.device(device).type == "cuda":
@@ -110,72 +111,53 @@ def _busy_neighbour():
         yield
 
 
-def _record(path, workload, busy):
-    if path.exists():
-        return path
+def _slow_layers(model, change, number):
+    # Attention uses its projection's weights and never calls it.
+    leaves = [name for name, layer in model.named_modules() if not any(layer.children()) and "out_proj" not in name]
+    return {SAME: [], ONE_LAYER: [random.Random(number).choice(leaves)], ALL_LAYERS: leaves}[change]
+
+
+def _record(path, build, change, number, is_busy, device):
+    workload = _workload(build, device)
+    names, seconds = _slow_layers(workload.model, change, number), PLANTED_SHARE * _step_seconds(build, device)
+    waste = time.sleep if change == ONE_LAYER and number % 3 == 0 else _spin
+    for name in names:
+        _slow_down(workload.model.get_submodule(name), waste, seconds / len(names))
     step, optimizer = training_step(workload)
-    recorder = Recorder(workload.model, optimizer=optimizer, every_n_steps=1, warmup_steps=2, summary=False)
-    with _busy_neighbour() if busy else contextlib.nullcontext(), recorder:
-        for _ in range(SAMPLES + 2):
+    recorder = Recorder(workload.model, optimizer=optimizer, every_n_steps=EVERY_N_STEPS, summary=False)
+    with _busy_neighbour() if is_busy else contextlib.nullcontext(), recorder:
+        for _ in range(SAMPLES * EVERY_N_STEPS):
             with recorder.step():
                 step()
     recorder.profile.save(path)
-    return path
 
 
-def _planted(build, number, device):
-    """A workload with one slow layer, and that layer's name."""
-    workload, choices = _workload(build, device), random.Random(number)
-    # Attention uses its projection's weights and never calls it.
-    leaves = [name for name, layer in workload.model.named_modules() if not any(layer.children())]
-    name = choices.choice([name for name in leaves if not name.endswith("out_proj")])
-    waste = choices.choice((_spin, time.sleep))
-    _slow_down(workload.model.get_submodule(name), waste, PLANTED_SHARE * _step_seconds(build, device))
-    return workload, name
-
-
-def _pairs(folder, device):
-    """Each case, its baseline, a run of the same code, a run with a slow layer, and that layer."""
-    latest = {}  # To save time, a run is the next baseline of its kind.
-    cases = zip(range(PAIRS), itertools.cycle(MODELS), itertools.cycle(NEIGHBOUR_DURING.items()))
-    for number, build, (case, busy) in cases:
-        baseline = latest.pop((build, "A" in busy), None)
-        baseline = baseline or _record(folder / f"{number}-baseline.json", _workload(build, device), "A" in busy)
-        again = _record(folder / f"{number}-again.json", _workload(build, device), "B" in busy)
-        latest[build, "B" in busy] = again
-        workload, slow_layer = _planted(build, number, device)
-        yield case, baseline, again, _record(folder / f"{number}-planted.json", workload, "B" in busy), slow_layer
-
-
-def _gate(baseline, current):
-    """The names that the command fails on, and each row's status."""
-    arguments = ["compare", str(baseline), str(current), "--threshold", str(THRESHOLD_PERCENT), "--format", "json"]
-    with contextlib.redirect_stdout(io.StringIO()) as output, contextlib.redirect_stderr(io.StringIO()):
-        main(arguments)
-    report = json.loads(output.getvalue())
-    return report["checks"][0]["names"], {row["name"]: row["status"] for row in (*report["layers"], report["step"])}
+def _runs(folder, build, device):
+    """Yields each run's profile, its change, its slow layers, and whether a neighbour was busy."""
+    for (number, change), is_busy in itertools.product(enumerate(ORDER), (False, True)):
+        path = folder / f"{build.__name__[1:]}-{number}-{'busy' if is_busy else 'quiet'}.json"
+        if not path.exists():
+            in_new_process(_record, path, build, change, number, is_busy, device)
+        yield load(path), change, _slow_layers(build()[0], change, number), is_busy
 
 
 def gate(device, _rounds):
     counts = defaultdict(Counter)
     with tempfile.TemporaryDirectory() as scratch:
-        folder = Path(os.environ.get("LAYERPROF_GATE_RUNS", scratch))
-        for case, baseline, again, slow, slow_layer in _pairs(folder, device):
-            alarms, statuses = _gate(baseline, again)
-            named, planted = _gate(baseline, slow)
-            is_named = any(fnmatchcase(slow_layer, name) for name in named)  # A group's name has a *.
-            outcome = {
-                "Pairs": True,
-                "False alarms": bool(alarms),
-                "With a row wrongly slower or faster": bool({"slower", "faster"} & {*statuses.values()}),
-                "Step unclear": statuses["(step)"] == "unclear",
-                "Slowdowns caught and named": planted[slow_layer] == "slower" and is_named,
-            }
-            for row in (case, "all"):
-                counts[row].update({heading: int(happened) for heading, happened in outcome.items()})
+        for build in MODELS:
+            runs = list(_runs(Path(os.environ.get("LAYERPROF_GATE_RUNS", scratch)), build, device))
+            for (baseline, before, _, was_busy), (run, change, slow, is_busy) in itertools.permutations(runs, 2):
+                if before != SAME:
+                    continue
+                comparison = run.compare(baseline)._grid
+                for threshold in THRESHOLDS:
+                    (verdict,) = judge(comparison, threshold, None)
+                    is_named = change == ONE_LAYER and any(fnmatchcase(slow[0], name) for name in verdict.names)
+                    for busy in (("neither run", "one run", "both runs")[was_busy + is_busy], "all"):
+                        counts[threshold, change, busy].update({"pairs": 1, verdict.result: 1, "named": int(is_named)})
+    columns = ("pairs", *RESULTS, "named")
     print_table(
-        f"The gate at --threshold {THRESHOLD_PERCENT}, with {SAMPLES} samples a run: the same code twice, "
-        f"and with {PLANTED_SHARE:.0%} of the step added to one layer",
-        ["Busy neighbour during", *counts["all"]],
-        [[case, *counts[case].values()] for case in (*NEIGHBOUR_DURING, "all")],
+        f"The gate, with {SAMPLES} samples in {SAMPLES * EVERY_N_STEPS} steps. A slowdown adds {PLANTED_SHARE:.0%}",
+        ["Threshold", "New run", "Busy neighbour during", *columns],
+        [[*case, *(counts[case][column] for column in columns)] for case in sorted(counts)],
     )
