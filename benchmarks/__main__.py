@@ -9,7 +9,20 @@ import warnings
 import lightning
 import torch
 
-from . import advice, coverage, estimates, fidelity, gate, growth, host_bound, large_steps, leaks, overhead, plan, standin
+from . import (
+    advice,
+    coverage,
+    estimates,
+    fidelity,
+    gate,
+    growth,
+    host_bound,
+    large_steps,
+    leaks,
+    overhead,
+    plan,
+    standin,
+)
 
 PARTS = {
     "cost": overhead.sample_cost,

@@ -93,7 +93,10 @@ def collector(is_fixed):
     objects = [[number] for number in range(6_000_000)]
     if is_fixed:
         gc.freeze()
-    return Setup(Training(mlp(), extra=lambda module, _: objects and module.global_step % 40 == 30 and gc.collect()), batches(count=200))
+    return Setup(
+        Training(mlp(), extra=lambda module, _: objects and module.global_step % 40 == 30 and gc.collect()),
+        batches(count=200),
+    )
 
 
 def stall(is_fixed):
@@ -151,7 +154,14 @@ def unfused_optimizer(is_fixed):
 
 def other_precision(is_fixed):
     """float16 is slower than float32 on most CPUs."""
-    return Setup(Training(mlp(256).to(torch.float32 if is_fixed else torch.float16).insert(0, Function(lambda x: x if is_fixed else x.half()))), batches((64, 256), 40))
+    return Setup(
+        Training(
+            mlp(256)
+            .to(torch.float32 if is_fixed else torch.float16)
+            .insert(0, Function(lambda x: x if is_fixed else x.half()))
+        ),
+        batches((64, 256), 40),
+    )
 
 
 def much_validation(is_fixed):

@@ -8,9 +8,9 @@ from tests.synthetic import Trace, timed_profile, with_unsampled_steps
     ("unsampled_ms", "expected"),
     [
         (None, "No unsampled step confirms the times."),
-        (100, "Times can be trusted: within 10% of unsampled steps."),
-        (55, "Times read 100% high, most of all small layers: unsampled steps take 55.0 ms."),
-        (220, "Times read 50% low: unsampled steps take 220 ms."),
+        (100, "Times are within 10% of those of unsampled steps."),
+        (55, "Times read 100% high, compared with unsampled steps of the same shape, most of all small layers."),
+        (220, "Times read 50% low, compared with unsampled steps of the same shape."),
     ],
 )
 def test_whether_a_step_of_110_ms_can_be_trusted(unsampled_ms, expected):

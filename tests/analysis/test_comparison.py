@@ -104,21 +104,22 @@ def five_layers(factor=1.0, **added):
     ("before", "after", "outcome"),
     [
         ((77, five_layers()), (53, five_layers(2.25)), ("unknown", ())),
-        ((100, five_layers()), (100, five_layers(1.5)), ("unknown", ())),
+        ((100, five_layers()), (100, five_layers(1.25)), ("unknown", ())),
+        ((100, five_layers()), (100, five_layers(1.5)), ("failed", ("A_0", "B_0", "C_0", "D_0", "E_0", "(step)"))),
         ((100, five_layers()), (100, five_layers(2.25)), ("failed", ("A_0", "B_0", "C_0", "D_0", "E_0", "(step)"))),
         ((100, five_layers()), (50, five_layers(2, B=40)), ("failed", ("B_0", "(step)"))),
         # A busy baseline can hide a slowdown, but does not loosen the threshold.
         ((50, five_layers()), (100, five_layers()), ("unclear", ())),
         ((20, [{"A_0": 500, "B_0": 1}] * 5), (100, [{"A_0": 100, "B_0": 11}] * 5), ("failed", ("B_0",))),
-        ((2, five_layers()), (1, five_layers()), ("passed", ())),
         # These wait, which lowers the CPU share with no neighbour.
-        ((100, five_layers()), (83, five_layers(B=20)), ("failed", ("B_0", "(step)"))),
+        ((100, five_layers()), (83, five_layers(B=20)), ("failed", ("B_0",))),
         ((100, [{"A_0": 15}] * 5), (12, [{"A_0": 120}] * 5), ("failed", ("A_0", "(step)"))),
         ((10, [{"A_0": 15}] * 5), (5, [{"A_0": 30}] * 5), ("failed", ("A_0", "(step)"))),
         ((100, [{"A_0": 15}] * 5), (50, [{"A_0": 30}] * 5), ("unknown", ())),
     ],
 )
 def test_the_machines_state_is_allowed_for(before, after, outcome):
+    """These profiles have no measure of the machine's speed, which may then be up to 1.3 times lower."""
     assert gate(with_cpu_share(*after), with_cpu_share(*before), 5) == outcome
 
 

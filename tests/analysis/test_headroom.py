@@ -82,8 +82,9 @@ def test_headroom_names_the_layer_and_the_operator(ms, count):
         ([(22, 22), (400, 22)], []),
         ([(400, 22), (22, 22)], []),
         ([(22, 22), (300, 22), (22, 400)], []),  # The step in the middle has a stall too.
-        ([(100, 22), (400, 22)], [("A_0", "100 ms")]),
-        ([(200, 22), (210, 300), (220, 22), (230, 22), (900, 22)], [("A_0", "220 ms")]),
+        # The medians decide whether there is a finding. Its figure is the mean, as in the tables.
+        ([(100, 22), (400, 22)], [("A_0", "250 ms")]),
+        ([(200, 22), (210, 300), (220, 22), (230, 22), (900, 22)], [("A_0", "352 ms")]),
     ],
 )
 def test_a_stall_is_no_headroom(steps, expected):
@@ -101,11 +102,11 @@ def test_a_saving_follows_from_the_measured_rates():
     assert layer == "Experts_0"
     assert "aten::_grouped_mm" in text
     assert "Autocast does not cover" in text
-    assert "Saves at most 15.0 ms" in text
+    assert "That saves at most 15.0 ms" in text
 
 
 @pytest.mark.parametrize("layers", [MIXED, MIXED[:1]])
 def test_a_lower_precision_that_is_slower_is_advised_against(layers):
     ((_, text),) = said(with_ceilings(products(*layers), RATES | {"bfloat16": 2.5e10}), "fp32-products")
     assert text.startswith("On this device bfloat16 is slower than fp32: 25.0 GFLOP/s against 100 GFLOP/s.")
-    assert "Try plain fp32. Saves at most 60.0 ms" in text
+    assert "Try plain fp32. That saves at most 60.0 ms" in text

@@ -11,12 +11,12 @@ def readings(model):
     return {name: readable_name(result._all, name) for name in own(result, "group") if not name.startswith("(")}
 
 
-def test_wrappers_are_left_out_and_read_as_their_type():
+def test_a_name_is_the_one_that_named_modules_gives():
     assert readings(named(model=named(body=nn.Linear(2, 2), head=nn.Tanh()))) == {
         "": "(model)",
-        "model": "Sequential",
-        "model.body": "body",
-        "model.head": "head",
+        "model": "model",
+        "model.body": "model.body",
+        "model.head": "model.head",
     }
 
 

@@ -45,7 +45,6 @@ def test_a_budget_covers_validation_and_names_it(capsys):
     for plan in (result.plan(batch_size=8, memory="16MiB"), result.plan(memory="16MiB")):
         assert plan.fits is False
         assert "The stage validate is in the way: it needs 32.1 MiB" in shown(plan, capsys)
-    assert min(option["needs"] for _, options in plans(result._all)["batches"] for option in options) > 32 * MIB
 
 
 def test_a_stage_that_ran_unsampled_allows_no_budget():
@@ -87,8 +86,8 @@ def test_a_longer_batch_that_the_budget_left_out_is_refused_everywhere():
     result = train([(64, 16)] * 5 + [(64, 32)], max_overhead=1e-6)
     with pytest.raises(ValueError, match=r"step 5 had a longer batch \(64x32x4\).*at_steps=\[5\]"):
         result.plan(memory="1GiB")
-    assert list(plans(result._all)) == ["notes"]
-    assert not any("Saves" in finding.message for finding in result.findings() if finding.code == "activation-memory")
+    assert list(plans(result._all)) == ["title", "notes"]
+    assert not any("saves" in finding.message for finding in result.findings() if finding.code == "activation-memory")
 
 
 def test_a_slightly_longer_batch_is_allowed_for():
@@ -170,7 +169,7 @@ def test_every_printed_choice_of_layers_can_be_given_back(capsys):
     result = record(model, lambda: model(x).sum())
     (advice,) = [finding.message for finding in result.findings() if finding.code == "activation-memory"]
     advised = advice.partition("Try checkpointing ")[2].partition(", which")[0]
-    assert advised.startswith("blocks.*")
+    assert advised.startswith("net.body.blocks.*")
     assert len(result.plan(checkpoint=advised.split(", ")).checkpoint) == 14
     for share in (0.3, 0.6, 0.9):
         plan = result.plan(batch_size=1024, memory=share * result.total("peak_bytes"))

@@ -14,8 +14,8 @@ from lightning_layerprof._torch import names
 from tests.support import Net, attachments, named, own, record, succeeds
 
 EVERY_NAME = [(feature, short) for feature, about in names.FEATURES.items() for short in about.names]
-# These are used only by a compilation, by several ranks, or by `profile()`.
-SILENT_HERE = ("compiled layers", "ranks", "copied inputs")
+# These are used only by a compilation, by several ranks, by `profile()` or by `estimate()`.
+SILENT_HERE = ("compiled layers", "ranks", "copied inputs", "fake tensors")
 
 
 def train(steps=2):
@@ -48,6 +48,8 @@ def test_each_name_exists_and_its_loss_is_survived(feature, short, monkeypatch, 
     missing = f"torch {torch.__version__} has no {path.replace(':', '.')}"
     if feature == names.CORE:
         assert (result.steps, [missing in text for text in warned]) == ([], [True])
+    elif feature == "census":
+        assert (result.steps, [missing in text for text in warned]) == ([0, 1], [True])
     else:
         assert (result.steps, warned, result.total("forward_macs")) == ([0, 1], [], 640)
         assert sum(missing in note for note in notes(result._all)) == (feature not in SILENT_HERE)

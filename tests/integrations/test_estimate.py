@@ -71,7 +71,12 @@ def test_the_model_and_the_random_numbers_are_left_as_they_were():
     model = named(linear=nn.Linear(4, 4), norm=nn.BatchNorm1d(4), drop=nn.Dropout()).eval()
     weight, before, random_state = model.linear.weight, copy.deepcopy(model.state_dict()), torch.get_rng_state()
     estimate(model, torch.ones(8, 4))
-    assert (model.linear.weight is weight, weight.grad, model.training, model.drop.training) == (True, None, False, False)
+    assert (model.linear.weight is weight, weight.grad, model.training, model.drop.training) == (
+        True,
+        None,
+        False,
+        False,
+    )
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
     assert torch.equal(torch.get_rng_state(), random_state)
 
@@ -132,7 +137,9 @@ def test_what_depends_on_values_is_refused_with_its_layer(function):
 
 def test_for_cuda_dropout_keeps_a_mask_of_bytes_and_the_budget_has_the_context():
     model = named(linear=nn.Linear(1024, 1024), drop=nn.Dropout())
-    on_cpu, on_cuda = (estimate(model, (1024, 1024), loss_fn=lambda y: y.sum(), device=name) for name in ("cpu", "cuda"))
+    on_cpu, on_cuda = (
+        estimate(model, (1024, 1024), loss_fn=lambda y: y.sum(), device=name) for name in ("cpu", "cuda")
+    )
     saved = [rows(each)["drop"]["activation_bytes"] for each in (on_cpu, on_cuda)]
     assert saved[0] - saved[1] == 3 * MIB
     assert [each.plan(batch_size=1024, memory="1GiB").fits for each in (on_cpu, on_cuda)] == [True, False]

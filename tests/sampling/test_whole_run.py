@@ -40,14 +40,38 @@ def found(result):
 def test_every_fourth_batch_waits():
     ((code, message),) = found(train(200, lambda *_: 10, waits=lambda step: 120 * (step % 4 == 0)))
     assert code == "input-bound"
-    assert "Steps wait 29.4 ms on average" in message  # 49 waits of 120 ms. The first is that of starting the loader.
+    assert "at most 5.88 s" in message  # 49 waits of 120 ms. The first is that of starting the loader.
 
 
-def test_workers_that_start_again_in_each_epoch():
+def test_a_wait_at_the_start_of_each_epoch():
     ((code, message),) = found(train(200, lambda *_: 10, waits=lambda step: 300 * (step % 10 == 0), epoch=10))
     assert code == "input-bound"
     assert "19 later epochs waited 5.70 s" in message
-    assert "persistent_workers=True" in message
+    assert "No workers are started then" in message
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+def test_persistent_workers_are_advised_only_where_they_are_off(persistent):
+    clock, model = FakeClock(), nn.Linear(2, 2)
+
+    class SlowToStart(torch.utils.data.Sampler):
+        """The sampler runs in this process, where the clock is."""
+
+        def __iter__(self):
+            clock.spend(300)
+            yield from range(10)
+
+    loader = torch.utils.data.DataLoader(range(10), None, sampler=SlowToStart(), num_workers=1, persistent_workers=persistent)
+    recorder = Recorder(model, summary=False)
+    recorder._engine.now = clock
+    with recorder:
+        for _ in range(8):
+            for _ in loader:
+                with recorder.step():
+                    model(torch.ones(2, 2))
+                    clock.spend(10)
+    ((code, message),) = found(recorder.profile)
+    assert (code, "persistent_workers=True" in message) == ("input-bound", not persistent)
 
 
 def test_a_healthy_run_has_no_finding():
@@ -80,7 +104,7 @@ def test_the_garbage_collector_is_named_with_its_total():
 def test_two_stalls_with_different_causes_are_both_reported():
     result = train(100, lambda step, _: 10 + 900 * (step == 70), waits=lambda step: 300 * (step == 30), stages=())
     (_, first), (_, second) = found(result)
-    assert first.startswith("Step 70 took 910 ms") and "not for want of data" in first  # noqa: PT018
+    assert first.startswith("Step 70 took 910 ms") and "not because of the data loader" in first  # noqa: PT018
     assert second.startswith("Step 30 took 310 ms") and "the wait for (data)" in second  # noqa: PT018
 
 

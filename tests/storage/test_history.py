@@ -35,7 +35,9 @@ def test_an_endless_run_keeps_a_bounded_even_spread_with_both_ends(sample):
             sizes.append(len(file_format.encode(ProfileData(samples=tuple(kept.samples)))))
     steps = [each.step for each in kept.samples]
     assert (steps[0], steps[-1], kept.taken) == (0, 4999, 5000)
-    assert len({after - before for before, after in pairwise(steps[:-1])}) == 1
+    # One is kept from each stride, at a position that moves.
+    assert max(after - before for before, after in pairwise(steps)) < 2.2 * 5000 / (len(steps) - 2)
+    assert len({step % 4 for step in steps}) == 4
     assert len(steps) >= history.MIN_SAMPLES
     assert max(sizes) < 20_000 * 12
 

@@ -25,7 +25,7 @@ def _device_idle(run: Evidence) -> Iterator[Hit]:
         return
     host, share = np.nan_to_num(run.own("host_ms", "group")), idle / step_ms
     evidence = f"The GPU is idle for {percent(share)} of {'an unsampled' if added else 'the'} step"
-    if host.max() >= 0.2 * step_ms:
-        evidence += f", while the host spends {duration(host.max())} in {run.named(run.names('group')[host.argmax()])}"
+    if host.max() >= 0.2 * run.step_ms:
+        evidence += f", while the host spends the most time in {run.named(run.names('group')[host.argmax()])}"
     advice = "Look for data loading, logging or Python work that it waits for, or try a larger batch."
     yield Hit("(idle)", f"{evidence}. {advice} That saves at most {duration(idle)} a step.", share)

@@ -55,7 +55,9 @@ def for_cuda():
     return estimate(deep_model(), (6, 500, 256), device="cuda")
 
 
-@pytest.mark.parametrize(("make", "budgets"), [(on_cpu, (20, 53, 64, 700, 24576)), (for_cuda, (900, 1777, 3000, 81920))])
+@pytest.mark.parametrize(
+    ("make", "budgets"), [(on_cpu, (20, 53, 64, 700, 24576)), (for_cuda, (900, 1777, 3000, 81920))]
+)
 def test_the_plans(page, layerprof, make, budgets):
     show_saved(page, make())
     planner = page.locator(".planner")
@@ -138,7 +140,9 @@ def test_two_ranks(page, layerprof):
     ranks = as_ranks(Profile(replace(first, samples=first.samples[:1])), Profile(second))
     show_saved(page, Profile(replace(ranks._data, timing=first.timing)), address="#layers.rank=1")
     expect(page.locator(".step h2")).to_contain_text("rank 1")
-    assert f"Linear_0 {cell(page, 'Linear_0', 'Total').text_content()}" in layerprof("show", "--rank", 1, "--columns", "total_ms")
+    assert f"Linear_0 {cell(page, 'Linear_0', 'Total').text_content()}" in layerprof(
+        "show", "--rank", 1, "--columns", "total_ms"
+    )
     for part in (".run figcaption", ".run dl", ".planner h2"):
         expect(page.locator(part)).to_contain_text("rank 0")
 
@@ -163,12 +167,21 @@ def exported(layerprof, *options):
 def test_the_layer_with_the_most_headroom(page, layerprof):
     show_saved(page, on_cpu(), address="#layers.own=true&layers.folded=false")
     page.get_by_role("button", name="Headroom", exact=True).click()
-    assert names(page)[:5] == [name or "(model)" for name in exported(layerprof, "--own", "--sort", "headroom_ms", "--top", 5)]
+    assert names(page)[:5] == [
+        name or "(model)" for name in exported(layerprof, "--own", "--sort", "headroom_ms", "--top", 5)
+    ]
 
 
 def test_a_search_takes_the_globs_of_the_command_line(page, layerprof):
     show_saved(page, blocks(12), address="#layers.folded=false")
-    for glob, count in {"*.up": 12, "blocks.?.act": 10, "blocks.[1-3]": 3, "blocks.[!1]*p": 9, "*.1*": 9, "[": 0}.items():
+    for glob, count in {
+        "*.up": 12,
+        "blocks.?.act": 10,
+        "blocks.[1-3]": 3,
+        "blocks.[!1]*p": 9,
+        "*.1*": 9,
+        "[": 0,
+    }.items():
         page.get_by_label("Search").fill(glob)
         assert sorted(names(page)) == sorted(exported(layerprof, "--name", glob))
         assert len(names(page)) == count

@@ -134,7 +134,9 @@ def test_the_peak_is_the_highest_and_its_chart_is_of_that_step(page):
     expect(page.locator(".tiles")).to_contain_text("22.0 MiBhighest peak, step 1")
     expect(page.locator(".memory")).to_contain_text("The median peak is 7.00 MiB")
     expect(page.locator(".memory figcaption")).to_have_text("Memory over step 1, which took 10.0 ms")
-    expect(page.locator(".memory svg > text")).to_have_text(["0", "22.0 MiB", "Memory in use", "Time into the step", "0", "10.0 ms"])
+    expect(page.locator(".memory svg > text")).to_have_text(
+        ["0", "22.0 MiB", "Memory in use", "Time into the step", "0", "10.0 ms"]
+    )
 
 
 def test_a_link_to_one_layer_shows_that_layer(page):
