@@ -89,7 +89,8 @@ class _Operators:
             layers = sorted(parts, key=lambda layer: -parts[layer])
             listed = ", ".join(map(label, layers[:6])) + (f" and {len(layers) - 6} more" if len(layers) > 6 else "")
             yield Text(f"{label(name)} ({phase}) {units.duration(sum(parts.values()))}: {listed}")
-        yield Text(f"Means per step. ~ is a layer's part of a shared operator. {units.CONVENTION}", style="dim")
+        basis = units.ESTIMATE if self.analysis.data.run.is_estimate else "Means per step."
+        yield Text(f"{basis} ~ is a layer's part of a shared operator. {units.CONVENTION}", style="dim")
 
 
 VIEWS: dict[str, Callable[[Analysis], RenderableType]] = {

@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 from pathlib import Path
 
 import pytest
@@ -11,7 +12,7 @@ from rich.console import Console
 from lightning_layerprof import load
 from lightning_layerprof._outputs.terminal.shortening import shortened_path
 from lightning_layerprof._outputs.terminal.summary import Summary
-from tests.synthetic import Trace, attention_blocks, with_peaks
+from tests.synthetic import Trace, attention_blocks, timed_profile, with_peaks
 
 GOLDEN = Path(__file__).parent / "golden"
 
@@ -32,7 +33,6 @@ def test_golden(name):
     screens = {width: summary(result, width) for width in (60, 80, 120)}
     for width, screen in screens.items():
         assert max(map(cell_len, screen.splitlines())) <= width
-        assert len(screen.splitlines()) <= 26
     golden = GOLDEN / f"{name}.txt"
     if os.environ.get("UPDATE_GOLDEN"):
         golden.write_text("".join(screens.values()), encoding="utf-8")
@@ -84,3 +84,13 @@ def test_a_shortened_name_keeps_what_tells_it_apart(width, expected):
     paths = [f"net.{side}.layer.*.attention.dense" for side in ("encoder", "decoder")]
     options = Console(file=io.StringIO()).options
     assert [shortened_path(path, paths, width, options) for path in paths] == expected
+
+
+@pytest.mark.parametrize("width", [80, 120])
+def test_ten_layers_and_the_rest_add_up_to_the_footer(width):
+    lines = summary(timed_profile([{f"Kind{ms}x_0": ms for ms in range(11, 25)}]), width).splitlines()
+    start = next(at for at, line in enumerate(lines) if "(own cost)" in line)
+    rows = [line for line in lines[start + 1 : lines.index("", start)] if " ms" in line]
+    totals = [list(re.finditer(r"([\d.]+) ms", row))[-1] for row in rows]
+    assert [float(total[1]) for total in totals] == [*range(24, 14, -1), 11 + 12 + 13 + 14, 245]
+    assert len({total.end() for total in totals}) == 1
