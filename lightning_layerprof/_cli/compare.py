@@ -22,13 +22,13 @@ def add_arguments(command: argparse.ArgumentParser) -> None:
         "--threshold",
         type=float,
         metavar="PERCENT",
-        help="exit with 1 if the step or a layer is slower, beyond noise, by more than this share of A's step",
+        help="exit with 1 if B is slower by more than this percentage of A's step, or with 2 if it may be",
     )
     command.add_argument(
         "--memory-threshold",
         type=float,
         metavar="PERCENT",
-        help="exit with 1 if the memory peak is higher by more than this share of A's",
+        help="exit with 1 if the memory peak is higher by more than this percentage",
     )
     command.add_argument("--format", choices=("text", *_DOCUMENTS), default="text", help="default: text")
 

@@ -10,31 +10,8 @@ from lightning_layerprof import Recorder
 from lightning_layerprof._analysis.basis import basis
 from lightning_layerprof._analysis.overview import notes
 from lightning_layerprof._cli import main
+from tests.sampling.fake_runs import found, train
 from tests.support import FakeClock, Sleep, named, own
-
-
-def train(steps, work, waits=lambda step: 0, epoch=10**9, model=None, **options):
-    """`work` and `waits` give each step's milliseconds. `work` may also do things, and gets the clock for that."""
-    clock, model = FakeClock(), model or nn.Linear(2, 2)
-
-    class Waiting(torch.utils.data.Dataset):
-        def __getitem__(self, step):
-            clock.spend(waits(step))
-            return step
-
-    recorder = Recorder(model, summary=False, **options)
-    recorder._engine.now = clock
-    with recorder:
-        for first in range(0, steps, epoch):
-            for step in torch.utils.data.DataLoader(Waiting(), None, sampler=range(first, min(first + epoch, steps))):
-                with recorder.step():
-                    model(torch.ones(2, 2))
-                    clock.spend(work(step, clock))
-    return recorder.profile
-
-
-def found(result):
-    return [(finding.code, finding.message) for finding in result.findings()]
 
 
 def test_every_fourth_batch_waits():
@@ -61,7 +38,9 @@ def test_persistent_workers_are_advised_only_where_they_are_off(persistent):
             clock.spend(300)
             yield from range(10)
 
-    loader = torch.utils.data.DataLoader(range(10), None, sampler=SlowToStart(), num_workers=1, persistent_workers=persistent)
+    loader = torch.utils.data.DataLoader(
+        range(10), None, sampler=SlowToStart(), num_workers=1, persistent_workers=persistent
+    )
     recorder = Recorder(model, summary=False)
     recorder._engine.now = clock
     with recorder:
@@ -151,3 +130,43 @@ def test_times_are_checked_only_against_steps_of_the_same_shape():
                 clock.spend(length)
     assert [recorder.profile.total("latency_ms", step=step) for step in (3, 6)] == [None, 50]
     assert "No unsampled step confirms" in basis(recorder.profile._analysis(None, 3))
+
+
+def test_a_new_level_of_time_is_sampled_and_said():
+    result = train(300, lambda step, _: 10 if step < 100 else 19, every_n_steps=1000)
+    first, second = result.steps
+    assert (first, 100 < second < 200) == (3, True)
+    assert "The run had 2 phases" in " ".join(notes(result._all))
+    assert [phase.step for phase in result._data.run.phases] == [100]
+
+
+class Masked(nn.Linear):
+    def forward(self, input_ids, attention_mask):
+        return super().forward(input_ids[..., None].float())
+
+
+def padded_run(lengths, at_steps):
+    """Each step takes 10 ms, for 2 sequences of which one is half padding."""
+    clock, model = FakeClock(), Masked(1, 1)
+    recorder = Recorder(model, every_n_steps=None, at_steps=at_steps, summary=False)
+    recorder._engine.now = clock
+    with recorder:
+        for length in lengths:
+            mask = (torch.arange(length) < torch.tensor([[length], [length // 2]])).long()
+            with recorder.step():
+                model(input_ids=torch.ones(2, length, dtype=torch.long), attention_mask=mask)
+                clock.spend(10)
+    return recorder.profile
+
+
+def test_samples_are_weighted_by_the_lengths_that_the_run_had():
+    lengths = [40, 8, 8, 8, 8, 8, 24, 8, 8, 8] * 3
+    result = padded_run(lengths, at_steps=[10, 11])
+    assert result.total("forward_macs") == pytest.approx(2 * sum(lengths) / 30)  # 25.6. The plain mean is 48.
+
+
+def test_throughput_and_padding():
+    result = padded_run([8] * 10, at_steps=[3])
+    assert [result.total(name) for name in ("items_per_s", "tokens_per_s", "padding")] == pytest.approx(
+        [200, 1600, 0.25]
+    )

@@ -13,7 +13,7 @@ from lightning_layerprof import LayerProfiler, Recorder
 from lightning_layerprof._capture import ceilings
 from tests.standin import device
 from tests.standin.device.lightning import one_device
-from tests.standin.support import Chain, batch, fit_on_device
+from tests.standin.support import Chain, batch, fit_on_device, our_warnings
 from tests.support import loader, own, record, trainer_with
 
 MIB = 2**20
@@ -125,5 +125,44 @@ def test_running_out_of_memory(sampled, stranded):
     finding = callback.profile.findings()[0]
     assert (finding.code, finding.layer) == ("out-of-memory", "middle")
     assert "at step 2 in middle (forward)" in finding.message
-    assert re.search(rf"6\.0\d MiB were allocated, of {'12.0' if stranded else '7.00'} MiB reserved", finding.message)
+    assert "with a batch of 65536x8 where the usual one is 4x8" in finding.message
+    assert bool(re.search(r"Only 6\.0\d MiB of the 12\.0 MiB reserved", finding.message)) == bool(stranded)
+    largest = [row["bytes"] for row in callback.profile.table("holder").rows[:2]]
+    assert largest == pytest.approx([4 * MIB, 2 * MIB], rel=0.01)
     assert ("expandable_segments" in finding.message) == bool(stranded)
+
+
+class Keeping(Chain):
+    """It keeps 64 KiB on the device in each step."""
+
+    def __init__(self):
+        super().__init__()
+        self.outputs = []
+
+    def training_step(self, batch, batch_idx):
+        self.outputs.append(torch.empty(2**16, dtype=torch.uint8, device="standin"))
+        return super().training_step(batch, batch_idx)
+
+
+def test_a_leak_is_named_with_the_step_at_which_the_device_is_full():
+    callback = LayerProfiler(100, summary=False)
+    device.plant(capacity_bytes=bytes_in_use() + 1000 * 2**16)
+    with our_warnings() as warned:
+        trainer_with(callback, **one_device()).fit(Keeping(), loader(300))
+    (finding,) = (finding for finding in callback.profile.findings() if finding.code == "memory-drift")
+    assert "grown by 64.0 KiB a step" in finding.message
+    assert "Keeping.outputs[...]" in finding.message
+    assert re.search(r"runs out at about step (9\d0|1,000)", finding.message)
+    assert len(warned) <= 1
+
+
+def test_the_holders_of_a_full_device_add_up_to_what_is_allocated():
+    callback = LayerProfiler(100, summary=False)
+    capacity = bytes_in_use() + 40 * 2**16
+    device.plant(capacity_bytes=capacity)
+    with pytest.raises(torch.OutOfMemoryError):
+        trainer_with(callback, **one_device()).fit(Keeping(), loader(300))
+    holders = callback.profile.table("holder").rows
+    assert holders[0]["name"] == "Keeping.outputs[...]"
+    assert capacity - 2**16 <= sum(row["bytes"] for row in holders) <= capacity
+    assert "The tensors in Keeping.outputs[...] take the most" in callback.profile.findings()[0].message

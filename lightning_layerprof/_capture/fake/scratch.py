@@ -47,7 +47,9 @@ def scratch_sizes(kernel: str, arguments: list[Any], results: list[torch.Tensor]
         return [] if arguments[0].is_contiguous() or _is_channels_last(*arguments[1:3]) else [_bytes(arguments[0])]
     if kernel in ("aten::mm", "aten::addmm"):  # BLAS takes rows or columns, but not the expanded gradient of a sum.
         operands = arguments[kernel == "aten::addmm" :][:2]
-        return [_bytes(each) for each in operands if min(each.shape) > 1 and (1 not in each.stride() or 0 in each.stride())]
+        return [
+            _bytes(each) for each in operands if min(each.shape) > 1 and (1 not in each.stride() or 0 in each.stride())
+        ]
     return [_bytes(arguments[at]) for at in _COPYING.get(kernel, ()) if not arguments[at].is_contiguous()]
 
 

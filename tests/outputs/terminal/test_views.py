@@ -19,7 +19,7 @@ def test_the_summary_has_each_part_at_80_columns(capsys):
     load(GOLDEN / "llama.json.gz").show()
     lines = capsys.readouterr().out.splitlines()
     assert max(map(cell_len, lines)) <= 80
-    for part in ("activation-memory:", "mlp.up_proj Linear x4", "30 steps:", "Ideal step"):
+    for part in ("activation-memory:", "mlp.up_proj Linear x4", "All steps ", "ideal step"):
         assert sum(part in line for line in lines) == 1
 
 
