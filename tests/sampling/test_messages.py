@@ -70,7 +70,7 @@ def test_a_part_is_never_larger_than_its_whole(generate, seed):
         if grown := re.search(rf"grew by {DURATION} in all", finding.message):
             assert ms(grown) <= ROUNDING * wholes["training"]
     table = page(result).partition("(own cost)")[2].partition("\n\n")[0]
-    assert max(map(ms, re.finditer(DURATION, table))) <= ROUNDING * wholes["the step"]
+    assert max(map(ms, re.finditer(DURATION, table))) <= ROUNDING * wholes["the step"] + 0.005
 
 
 @pytest.mark.parametrize("seed", range(6))

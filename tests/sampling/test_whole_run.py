@@ -28,19 +28,14 @@ def test_a_wait_at_the_start_of_each_epoch():
 
 
 @pytest.mark.parametrize("persistent", [False, True])
-def test_persistent_workers_are_advised_only_where_they_are_off(persistent):
+def test_persistent_workers_are_advised_only_where_they_are_off(persistent, monkeypatch):
     clock, model = FakeClock(), nn.Linear(2, 2)
 
-    class SlowToStart(torch.utils.data.Sampler):
-        """The sampler runs in this process, where the clock is."""
-
-        def __iter__(self):
-            clock.spend(300)
-            yield from range(10)
-
-    loader = torch.utils.data.DataLoader(
-        range(10), None, sampler=SlowToStart(), num_workers=1, persistent_workers=persistent
-    )
+    iterator = torch.utils.data.dataloader._MultiProcessingDataLoaderIter
+    next_data = iterator._next_data
+    # The worker cannot move this process's clock.
+    monkeypatch.setattr(iterator, "_next_data", lambda it: clock.spend(300 * (not it._num_yielded)) or next_data(it))
+    loader = torch.utils.data.DataLoader(range(10), None, num_workers=1, persistent_workers=persistent)
     recorder = Recorder(model, summary=False)
     recorder._engine.now = clock
     with recorder:
@@ -140,14 +135,14 @@ def test_a_new_level_of_time_is_sampled_and_said():
     assert [phase.step for phase in result._data.run.phases] == [100]
 
 
-class Masked(nn.Linear):
+class Masked(nn.Sequential):
     def forward(self, input_ids, attention_mask):
-        return super().forward(input_ids[..., None].float())
+        return super().forward(input_ids)
 
 
 def padded_run(lengths, at_steps):
     """Each step takes 10 ms, for 2 sequences of which one is half padding."""
-    clock, model = FakeClock(), Masked(1, 1)
+    clock, model = FakeClock(), Masked(nn.Embedding(2, 1), nn.Linear(1, 1))
     recorder = Recorder(model, every_n_steps=None, at_steps=at_steps, summary=False)
     recorder._engine.now = clock
     with recorder:

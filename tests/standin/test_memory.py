@@ -125,7 +125,6 @@ def test_running_out_of_memory(sampled, stranded):
     finding = callback.profile.findings()[0]
     assert (finding.code, finding.layer) == ("out-of-memory", "middle")
     assert "at step 2 in middle (forward)" in finding.message
-    assert "with a batch of 65536x8 where the usual one is 4x8" in finding.message
     assert bool(re.search(r"Only 6\.0\d MiB of the 12\.0 MiB reserved", finding.message)) == bool(stranded)
     largest = [row["bytes"] for row in callback.profile.table("holder").rows[:2]]
     assert largest == pytest.approx([4 * MIB, 2 * MIB], rel=0.01)

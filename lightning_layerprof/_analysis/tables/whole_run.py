@@ -37,8 +37,9 @@ def typical_steps(timing: Timing, stage: str) -> dict[str, Array]:
 
 
 def per_second(timing: Timing, stage: str, column: str) -> float | None:
-    """Returns the `items` or `tokens` that one rank takes in for each second of its steps, after the very first."""
-    steps = {name: values[1:] for name, values in typical_steps(timing, stage).items()}
+    """Returns the `items` or `tokens` that one rank takes in for each second of its unsampled steps but the first."""
+    steps = typical_steps(timing, stage)
+    steps = {name: values[1:][steps["flags"][1:] & SAMPLED == 0] for name, values in steps.items()}
     if column not in steps or not (steps[column] > 0).all() or not steps["ns"].sum():
         return None
     return float(1e9 * steps[column].sum() / steps["ns"].sum())
