@@ -1,4 +1,4 @@
-"""The run of docs/memory.md: trains once on a small batch, plans a larger one, and checks the prediction."""
+"""The run of docs/fit.md: trains once on a small batch, plans a larger one, and checks the prediction."""
 
 import lightning
 import torch

@@ -31,6 +31,12 @@ def test_the_plan_comes_true():
     assert real <= 100
 
 
+def test_the_leak():
+    done = succeeds(ROOT / "examples/leak.py")
+    assert "in tensors that Leaking.predictions[...] holds" in " ".join(done.stdout.split())
+    assert load("lightning_logs").table("holder").top("growth_bytes", 1).rows[0]["name"] == "Leaking.predictions[...]"
+
+
 def test_the_plain_loop():
     assert "Costliest layers" in succeeds(ROOT / "examples/plain_loop.py").stdout
     assert load("layerprof_logs").steps == [3, 9, 15, 21, 27, 28]
