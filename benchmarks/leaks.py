@@ -1,6 +1,6 @@
 """Whether `memory-drift` names real leaks within 300 steps, and stays quiet on memory that settles."""
 
-import logging
+import gc
 import random
 import time
 import warnings
@@ -85,7 +85,7 @@ HEALTHY = {
 def train(way, seed=0):
     """Returns the messages of `memory-drift`, those of the warnings, and the profile."""
     random.seed(seed)
-    logging.getLogger("lightning.pytorch.utilities.rank_zero").setLevel(logging.WARNING)
+    gc.collect()  # An earlier run that is freed during this one would hide its growth.
     width, rows, depth = random.choice((64, 128)), random.choice((32, 64, 128)), random.choice((4, 8))
     epoch, steps = HEALTHY.get(way, (STEPS, STEPS))
     data = torch.utils.data.DataLoader(range(epoch), collate_fn=lambda _: torch.ones(rows, width))

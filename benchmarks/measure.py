@@ -1,6 +1,7 @@
 """Timing, and ratios with their spread."""
 
 import itertools
+import logging
 import multiprocessing
 import statistics
 import time
@@ -21,9 +22,14 @@ def timed(function, device="cpu"):
     return clock(device) - began
 
 
+def _prepare():
+    torch.set_num_threads(1)
+    logging.disable(logging.WARNING)
+
+
 def in_new_process(function, *arguments):
     """For what depends on the heap, which earlier parts have left in some state."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), torch.set_num_threads, (1,)) as pool:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _prepare) as pool:
         return pool.submit(function, *arguments).result()
 
 

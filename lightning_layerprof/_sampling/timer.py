@@ -34,7 +34,7 @@ class Step:
     items: int = 0
     tokens: int = 0
     elements: int = 0
-    queued_before_ns: int = -1  # The reading of the wait for a core as the step began, unless it was interrupted.
+    queued_before_ns: int = -1  # The reading of the wait for a core as the running stretch began.
 
 
 class OtherStage(NamedTuple):
@@ -107,7 +107,7 @@ class StepTimer:
 
     def new_step(self, stage: str, number: int, flags: int) -> Step:
         """Makes a step the current one, with the wait for data that came just before it. `run_step` starts its time."""
-        step = self.step = Step(stage, number, flags, queued_before_ns=self._read_queued())
+        step = self.step = Step(stage, number, flags)
         wait, self._wait = self._wait, None
         if wait is not None:
             step.ns = step.ahead_ns = step.data_ns = wait.ns
@@ -119,6 +119,7 @@ class StepTimer:
         """Starts the step's time, or goes on with it."""
         step.is_running = True
         self.charge(step.stage)
+        step.queued_before_ns = self._read_queued()
 
     def pause_step(self, step: Step, account: str) -> None:
         """Stops the step's time, and charges what follows to `account`."""
@@ -169,6 +170,10 @@ class StepTimer:
             at: When it ended, if that was not just now.
             was_recorded: Whether torch's profiler ran during it, which makes its length an estimate.
         """
+        # Both readings lie within the step's time, or else a wait just outside it would be taken off it.
+        queued_ns = -1 if step.queued_before_ns < 0 else self._read_queued() - step.queued_before_ns
+        if queued_ns > 0 and at is not None:
+            queued_ns = max(0, queued_ns - (self._now() - at))
         if step.is_running:
             step.ns += self.charge_between_steps(at)
         self.step, lost = None, 0
@@ -181,9 +186,8 @@ class StepTimer:
                 self.unsampled.record(step.ns, step.longest_batch)
             self._has_timed_training = True
         data_ns = -1 if step.data_ns is None else step.data_ns
-        queued_ns = -1 if step.queued_before_ns < 0 else max(-1, self._read_queued() - step.queued_before_ns)
         sizes = step.items or -1, step.tokens or -1, step.elements or -1
-        figures = (data_ns, lost, *self._read_memory(), step.gc_ns, queued_ns, *sizes)
+        figures = (data_ns, lost, *self._read_memory(), step.gc_ns, max(-1, queued_ns), *sizes)
         self.log.add(step.stage, step.number, step.ns, figures, step.flags, step.longest_batch)
 
     def begin_stage(self, name: str, lengths: Sequence[float], is_continuous: bool) -> None:

@@ -20,8 +20,8 @@ def test_a_cpu_has_a_line_for_each_check(monkeypatch, capsys):
     assert main(["check", "--device", "cpu"]) == 0
     lines = capsys.readouterr().out.splitlines()
     assert lines[0].startswith("lightning_layerprof ")
-    assert [line.split()[0] for line in lines[3:-2]] == ["pass"] * 8 + ["n/a"] * 3
-    assert lines[-1] == "8 passed, 0 failed, 0 unclear, 3 not applicable"
+    assert [line.split()[0] for line in lines[3:-2]] == ["pass"] * 9 + ["n/a"] * 3
+    assert lines[-1] == "9 passed, 0 failed, 0 unclear, 3 not applicable"
 
 
 def test_an_unclear_check_says_so_and_does_not_fail_the_command(monkeypatch, capsys):

@@ -32,7 +32,7 @@ def check(way):
     assert [text for text in SAYS[way] if text not in finding.message] == [], finding.message
     named = sum(row["bytes"] for row in result.table("holder").rows if row["kind"] != "unknown")
     # What was held and what was asked for did not fit into the room, and all but a tenth of it has a holder.
-    assert named <= ROOM
+    assert named <= ROOM + MIB  # Small tensors may fill gaps in the heap from before the limit.
     assert named + (result._data.run.out_of_memory.requested or 0) >= 0.9 * (ROOM - RESERVE), finding.message
 
 
