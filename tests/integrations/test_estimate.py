@@ -57,6 +57,18 @@ def test_it_agrees_with_a_real_run(build, optimizer, autocast):
     assert estimated.total("total_ms") is None
 
 
+@pytest.mark.parametrize("side", [2, 32])
+@pytest.mark.parametrize("groups", [1, 128])
+def test_a_convolutions_scratch_space_is_this_cpus(side, groups):
+    model, batch = (
+        nn.Sequential(*(nn.Conv2d(128, 128, 3, padding=1, groups=groups) for _ in range(2))),
+        torch.ones(8, 128, side, side),
+    )
+    estimated = estimate(model, batch, optimizer=partial(torch.optim.SGD, lr=0.1))
+    real = record(model, lambda: model(batch).sum())
+    assert estimated.total("peak_bytes") == pytest.approx(real.total("peak_bytes"), rel=0.01)
+
+
 def test_a_model_far_larger_than_this_machine():
     with torch.device("meta"):
         model = nn.Linear(2**20, 2**20, bias=False)

@@ -1,19 +1,23 @@
 """What a CPU's kernels allocate for themselves, which no fake tensor shows.
 
-oneDNN lays a convolution's tensors out anew, with their channels filled up to whole vectors. The sizes here are those
-on a CPU with AVX-512.
+Most just copy an operand whose layout does not suit them. A convolution's needs depend on the CPU's instruction set and
+on the number of threads, so a small one is run once, on zeros, and measured.
 """
 
 from __future__ import annotations
 
-from typing import Any
+import math
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import torch
 
 from ..._data.records import LARGE_BATCH
+from ..._torch.names import look_up
+from ..._torch.profiler import TorchProfiler
+from ..._torch.tensors import OWN_OPERATORS, unobserved
 
-_VECTOR = 16
-_COPIES_OF_WINDOWS = 256  # A depthwise convolution with a large window sums its gradient in so many.
+_MOST_MEASURED_BYTES = 2**27  # Of a convolution's operands and results.
 # With the positions of the arguments that they copy unless those are contiguous.
 _COPYING = {
     "aten::native_layer_norm": (0,),
@@ -39,12 +43,11 @@ def kernel_of(name: str, arguments: list[Any]) -> str:
 
 def scratch_sizes(kernel: str, arguments: list[Any], results: list[torch.Tensor]) -> list[int]:
     """Returns the bytes of each block that a kernel holds beside its results, when it holds the most."""
-    if kernel == "aten::convolution":
-        return _of_forward(arguments[0], arguments[1], results[0], groups=arguments[8])
-    if kernel == "aten::convolution_backward":
-        return _of_backward(*(arguments[at] for at in (0, 1, 2, 4, 9, 10)))
+    if kernel in ("aten::convolution", "aten::convolution_backward"):
+        return _of_convolution(kernel, arguments, results)
     if kernel == "aten::_slow_conv2d_backward":
-        return [] if arguments[0].is_contiguous() or _is_channels_last(*arguments[1:3]) else [_bytes(arguments[0])]
+        is_channels_last = any(each.stride(1) < each.stride(-1) and each.shape[1] > 1 for each in arguments[1:3])
+        return [] if arguments[0].is_contiguous() or is_channels_last else [_bytes(arguments[0])]
     if kernel in ("aten::mm", "aten::addmm"):  # BLAS takes rows or columns, but not the expanded gradient of a sum.
         operands = arguments[kernel == "aten::addmm" :][:2]
         return [
@@ -53,48 +56,64 @@ def scratch_sizes(kernel: str, arguments: list[Any], results: list[torch.Tensor]
     return [_bytes(arguments[at]) for at in _COPYING.get(kernel, ()) if not arguments[at].is_contiguous()]
 
 
-def _of_forward(x: torch.Tensor, weight: torch.Tensor, y: torch.Tensor, groups: int) -> list[int]:
-    if _is_channels_last(x, weight):
-        return [*_if_copied(x, True), _bytes(weight), *[_bytes(weight)] * (groups == 1)]
-    filters = _in_vectors(weight, 0, *[1] * (groups == 1 and x.shape[1] > 3))
-    reordered = [filters, _in_vectors(y, 1) - _bytes(y), *[_in_vectors(x, 1)] * (x.shape[1] > 3)]
-    at_end = [_in_vectors(y, 1)] * (1 if x.dtype is torch.float32 else 2)
-    return [*_if_copied(x, False), *max(reordered, at_end, key=sum)]
+class _Layout(NamedTuple):
+    """A tensor without its values."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+
+    def zeros(self) -> torch.Tensor:
+        span = 1 + sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
+        storage = torch.zeros(span if math.prod(self.shape) else 0, dtype=self.dtype, device="cpu")
+        return storage.as_strided(self.shape, self.strides)
 
 
-def _of_backward(
-    grad: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, stride: list[int], groups: int, wanted: list[bool]
-) -> list[int]:
-    is_channels_last = _is_channels_last(x, weight)
-    copies = [*_if_copied(grad, is_channels_last), *_if_copied(x, is_channels_last)]
-    if is_channels_last:
-        has_large_windows = wanted[1] and 1 < groups == x.shape[1] and weight.shape[-1] > 3
-        return [*copies, _bytes(weight), _bytes(weight) * (_COPIES_OF_WINDOWS if has_large_windows else 1)]
-    options: list[list[int]] = [[]]
-    if wanted[0]:  # It comes first, so the weights' gradient does not exist yet.
-        options.append([_in_vectors(grad, 1), *[_bytes(weight)] * (not wanted[1])])
-        is_converted_twice = x.dtype is not torch.float32 or (max(stride) > 1 and groups == 1)
-        options.append([_bytes(x)] * (1 + is_converted_twice))
-    if wanted[1] and groups < x.shape[1]:
-        options += [[_in_vectors(grad, 1), *[_in_vectors(x, 1)] * (x.shape[1] > 3)], [_in_vectors(weight, 0)]]
-    return [*copies, *max(options, key=sum)]
+def _of_convolution(kernel: str, arguments: list[Any], results: list[torch.Tensor]) -> list[int]:
+    operands = [each for each in arguments if isinstance(each, torch.Tensor)]
+    if sum(map(_bytes, (*operands, *results))) > _MOST_MEASURED_BYTES or torch.autograd._profiler_enabled():
+        # oneDNN usually lays out anew the input, the output or its gradient, and the weights.
+        return [*map(_bytes, operands if kernel.endswith("backward") else (*operands, *results))]
+    layouts = tuple(map(_hashable, arguments))
+    blocks, unmade = list(_blocks_at_peak(kernel, layouts, torch.get_num_threads())), 0
+    for nbytes in map(_bytes, results):
+        if nbytes in blocks:
+            blocks.remove(nbytes)
+        else:
+            unmade += nbytes
+    # Results are counted from the operator's start, so they take the place of scratch that was freed before them.
+    for at, nbytes in enumerate(blocks):
+        blocks[at], unmade = max(0, nbytes - unmade), max(0, unmade - nbytes)
+    return blocks
+
+
+def _hashable(argument: Any) -> Any:
+    if isinstance(argument, torch.Tensor):
+        return _Layout(tuple(argument.shape), argument.stride(), argument.dtype)
+    return tuple(argument) if isinstance(argument, list) else argument
+
+
+@lru_cache(maxsize=4096)
+def _blocks_at_peak(kernel: str, arguments: tuple[Any, ...], _threads: int) -> tuple[int, ...]:
+    """Runs an operator for real, and returns the sizes of the blocks that it held at its peak, largest first."""
+    with unobserved(look_up(OWN_OPERATORS)):
+        real = [each.zeros() if isinstance(each, _Layout) else each for each in arguments]
+        profiler = TorchProfiler(None, with_kernels=True, with_shapes=False, disable=lambda *_: None)
+        try:
+            getattr(torch.ops.aten, kernel.removeprefix("aten::"))(*real)
+        finally:
+            recorded = profiler.stop().events()
+    changes = [event.nbytes() for event in sorted(recorded, key=lambda event: event.start_ns())]
+    alive: list[int] = []
+    fullest: list[int] = []
+    for change in changes:
+        if change > 0:
+            alive.append(change)
+        elif -change in alive:
+            alive.remove(-change)
+        fullest = max(fullest, alive.copy(), key=sum)
+    return tuple(sorted(fullest, reverse=True))
 
 
 def _bytes(tensor: torch.Tensor) -> int:
     return tensor.numel() * tensor.element_size()
-
-
-def _in_vectors(tensor: torch.Tensor, *dims: int) -> int:
-    nbytes = _bytes(tensor)
-    for size in (tensor.shape[dim] for dim in dims if nbytes):
-        nbytes = nbytes // size * (size + -size % _VECTOR)
-    return nbytes
-
-
-def _is_channels_last(*tensors: torch.Tensor) -> bool:
-    return any(each.dim() > 3 and each.stride(1) < each.stride(-1) and each.shape[1] > 1 for each in tensors)
-
-
-def _if_copied(tensor: torch.Tensor, is_channels_last: bool) -> list[int]:
-    is_laid_out = (tensor.movedim(1, -1) if is_channels_last else tensor).is_contiguous()
-    return [] if is_laid_out else [_bytes(tensor)]
