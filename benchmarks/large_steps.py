@@ -4,9 +4,11 @@ It prints, as JSON, by how much the process's peak grew over that of unprofiled 
 """
 
 import json
+import re
 import resource
 import subprocess
 import sys
+from pathlib import Path
 
 import psutil
 import torch
@@ -97,6 +99,11 @@ CASES = [
 ]
 
 
+def highest_kib():
+    """The most that this process has had. `ru_maxrss` would start from that of its parent."""
+    return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+
 def measure(case, size, limit_mib=None):
     torch.set_num_threads(1)
     model, work = globals()[case](size)
@@ -107,7 +114,7 @@ def measure(case, size, limit_mib=None):
     with Recorder(model, optimizer=optimizer, warmup_steps=1, every_n_steps=100, summary=False) as recorder:
         for step in range(2):
             if step == 1:
-                before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+                before = highest_kib()
                 if limit_mib:
                     limit = psutil.Process().memory_info().data + limit_mib * MIB
                     resource.setrlimit(resource.RLIMIT_DATA, (limit, limit))
@@ -117,7 +124,7 @@ def measure(case, size, limit_mib=None):
                 optimizer.step()
     result = recorder.profile
     return {
-        "grown_mib": (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) // 1024,
+        "grown_mib": (highest_kib() - before) // 1024,
         "calls": result.total("calls"),
         "macs": result.total("total_macs"),
         "skipped": [reason for _, reason in result._data.run.skipped],

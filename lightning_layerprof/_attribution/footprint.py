@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from functools import reduce
 
 import numpy as np
 
@@ -14,46 +15,58 @@ from .ledger import BEFORE, OURS, Array, Blocks, Ledger, joined, rows_of
 from .memory import Stretch, untracked
 
 HIGHER = 1.001  # A peak that is higher by less is so only by a few stray numbers.
-_MOST_OPERATIONS = 150_000  # In one stretch. Each takes about 1.5 KB until the step ends.
+_MOST_OPERATIONS = 150_000  # Each takes about 1.5 KB until the step ends.
 _VECTOR = 16  # Numbers, with AVX-512. Other CPUs have fewer, and need less.
 _LARGEST_NUMBER = 8  # Bytes. A third of all blocks are numbers that live for one operator.
 
 
 class FootprintBuilder:
-    """Keeps, of a step that comes in pieces, the stretch with the highest peak and the last one.
+    """Keeps those stretches of a step that could hold the peak at some batch size.
 
-    The last has the optimizer's update, whose peak decides at a small batch. Reading a piece's flow of data is costly,
-    and only possible until the piece is released.
+    Of stretches that call the same layers, as micro-batches do, the highest stands for all. Those that call none, such
+    as the parts of the optimizer's update, are all kept. Reading a piece's flow of data is costly, and only possible
+    until the piece is released.
 
     Args:
-        peak_to_beat: The peak of the footprint that there is already. A stretch below it is of no interest.
-        reads_ahead: Whether to read the flow also of a piece that ends no stretch, and whose peak is not known yet.
+        peak_to_beat: The peak of the footprint that there is already. A step below it is of no interest.
+        reads_ahead: Whether to read the flow also of a piece that is not known to reach that peak.
     """
 
     def __init__(self, peak_to_beat: int, reads_ahead: bool) -> None:
         self._peak_to_beat, self._reads_ahead = peak_to_beat, reads_ahead
         self._operations: list[Operation] | None = []  # Of the open stretch so far, or None if some were not read.
-        self._highest: tuple[Stretch, list[Operation]] | None = None
+        self._kept: dict[Hashable, tuple[Stretch, list[Operation]]] = {}  # By kind, in order of time.
+        self._kinds: set[Hashable] = set()  # Of all stretches, kept or not.
 
     def add(self, ended: Stretch | None, read_flow: Callable[[], list[Operation]]) -> None:
         """Takes in any piece but the last, with the stretch that it has ended, if any."""
         earlier, self._operations = self._operations, None if ended is None else []
-        if earlier is not None and ended is None and self._reads_ahead and len(earlier) < _MOST_OPERATIONS:
-            self._operations = earlier + read_flow()
-        elif earlier is not None and ended is not None and ended.peak_bytes > HIGHER * self._peak_to_beat:
-            self._highest, self._peak_to_beat = (ended, earlier + read_flow()), ended.peak_bytes
+        held = len(earlier or ()) + sum(len(operations) for _, operations in self._kept.values())
+        if ended is None:
+            if earlier is not None and self._reads_ahead and held < _MOST_OPERATIONS:
+                self._operations = earlier + read_flow()
+            return
+        kind = frozenset(call.layer for call in ended.ledger.calls.values()) or len(self._kinds)
+        self._kinds.add(kind)
+        if kind in self._kept:
+            is_wanted = ended.peak_bytes > HIGHER * self._kept[kind][0].peak_bytes
+        else:
+            is_of_interest = self._reads_ahead or bool(self._kept) or ended.peak_bytes > HIGHER * self._peak_to_beat
+            is_wanted = is_of_interest and held < 2 * _MOST_OPERATIONS
+        if earlier is not None and is_wanted:
+            self._kept.pop(kind, None)
+            self._kept[kind] = ended, earlier + read_flow()
 
     def finish(
         self, sample: Sample, last: Stretch, read_flow: Callable[[], list[Operation]], devices: Iterable[str]
     ) -> Footprint | None:
-        """Returns the sample's footprint, or None if the flow of its highest or its last stretch was not read."""
-        highest, operations = self._highest or (last, [])
-        if self._operations is None or HIGHER * max(highest.peak_bytes, last.peak_bytes) < (
-            sample.facts.peak_bytes or 0
-        ):
+        """Returns the sample's footprint, or None if the flow of a stretch that it needs was not read."""
+        stretches = [*(stretch for stretch, _ in self._kept.values()), last]
+        has_peak = HIGHER * max(each.peak_bytes for each in stretches) >= (sample.facts.peak_bytes or 0)
+        if self._operations is None or not has_peak or self._kinds - self._kept.keys():
             return None
-        ledger = last.ledger if highest is last else joined(highest.ledger, last.ledger)
-        return _footprint(sample, ledger, operations + self._operations + read_flow(), devices)
+        operations = [each for _, its in self._kept.values() for each in its] + self._operations + read_flow()
+        return _footprint(sample, reduce(joined, (each.ledger for each in stretches)), operations, devices)
 
 
 def _footprint(sample: Sample, ledger: Ledger, operations: list[Operation], devices: Iterable[str]) -> Footprint:

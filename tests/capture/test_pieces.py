@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 from lightning_layerprof import Recorder
 from lightning_layerprof._attribution.step import StepAttribution
 from lightning_layerprof._capture import piece_size
-from tests.support import Net, attachments, fit, loader, named, own, rows
+from tests.support import Net, attachments, fit, loader, named, own, record, rows
 
 EXACT = ("calls", "macs", "flops", "bytes")
 
@@ -89,6 +89,24 @@ def test_a_plan_comes_from_the_highest_micro_batch_and_the_update(in_pieces, eve
         real = accumulating(sizes=(size,) * 4).total("peak_bytes")
         # All four batches are older than the step, and a CPU shows each only from its first use on.
         assert cut.plan(batch_size=size).peak_bytes == pytest.approx(real, rel=0.02)
+
+
+def test_a_cut_in_the_update_does_not_lose_the_pass_before_it():
+    """At the sampled batch the update has the peak, and at a large one the backward pass does."""
+
+    class Interrupted(torch.optim.Adam):
+        def step(self):
+            torch.vmap(torch.neg)(torch.ones(1))  # The recording is cut around a transform.
+            torch.ones(2**20)
+            torch.vmap(torch.neg)(torch.ones(1))
+            super().step()
+
+    def run(size):
+        batch = torch.ones(size, 64)
+        return record(model, lambda: model(batch).square().mean(), optimizer=Interrupted(model.parameters()))
+
+    model = nn.Sequential(nn.Linear(64, 256), nn.Tanh(), nn.Linear(256, 8))
+    assert run(8).plan(batch_size=8192).peak_bytes == pytest.approx(run(8192).total("peak_bytes"), rel=0.02)
 
 
 def test_the_time_between_pieces_is_the_profilers(monkeypatch):

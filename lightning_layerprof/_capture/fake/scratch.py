@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ..._data.records import LARGE_BATCH
-from ..._torch.names import look_up
+from ..._torch.names import CORE, look_up
 from ..._torch.profiler import TorchProfiler
 from ..._torch.tensors import OWN_OPERATORS, unobserved
 
@@ -71,7 +71,7 @@ class _Layout(NamedTuple):
 
 def _of_convolution(kernel: str, arguments: list[Any], results: list[torch.Tensor]) -> list[int]:
     operands = [each for each in arguments if isinstance(each, torch.Tensor)]
-    if sum(map(_bytes, (*operands, *results))) > _MOST_MEASURED_BYTES or torch.autograd._profiler_enabled():
+    if sum(map(_bytes, (*operands, *results))) > _MOST_MEASURED_BYTES or look_up(CORE).profiler_enabled():
         # oneDNN usually lays out anew the input, the output or its gradient, and the weights.
         return [*map(_bytes, operands if kernel.endswith("backward") else (*operands, *results))]
     layouts = tuple(map(_hashable, arguments))
