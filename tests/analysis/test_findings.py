@@ -47,6 +47,15 @@ def test_overhead_bound(planted):
     assert blamed(trace.load(), "overhead-bound") == ["Tanh_*"] * planted
 
 
+def test_short_operators_outside_the_layers_are_not_put_down_to_a_layer():
+    trace = Trace()
+    trace.layer("Linear_0", 0, 1000)
+    trace.op("aten::mm", 0, 1000, [[64, 64], [64, 64]])
+    for start in range(1000, 6000, 5):
+        trace.op("aten::tanh", start, start + 4, [[8]])
+    assert blamed(trace.load(), "overhead-bound") == ["(outside layers)"]
+
+
 def test_many_views_beside_one_large_product_are_not_overhead_bound():
     trace = Trace()
     trace.layer("Views_0", 0, 1500)

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ..._data.records import BRACKETS
+from ..._data.records import BRACKETS, OUTSIDE
 from ..._data.units import amount, duration, label, percent
 from ..ranks import rank_spread
 from ..tables.cube import ratio
-from .rules import MORE_WORKERS, NOTICEABLE_MS, RUN_RULES, WORTH_SAVING, Evidence, Hit, rule
+from .rules import MORE_WORKERS, NOTICEABLE_MS, RULES, RUN_RULES, WORTH_SAVING, Evidence, Hit, rule
 
 
 @rule("input-bound")
@@ -31,7 +31,9 @@ def _overhead_bound(run: Evidence) -> Iterator[Hit]:
     operators, spent = float(counts[are_short].sum()), float(ms[are_short].sum())
     lost = run.total("idle_ms") if run.on_gpu else spent
     if operators >= 500 and lost >= (0.3 if run.on_gpu else 0.2) * run.step_ms and run.matters(lost):
-        layer, each = run.largest(np.where(are_short, counts, 0), "group"), spent / operators
+        layer, each = run.names("group")[int(np.where(are_short, counts, 0).argmax())], spent / operators
+        if layer == BRACKETS[OUTSIDE] and any(RULES["outside-layers"](run)):  # That one names the line.
+            return
         evidence = (
             f"{operators:,.0f} operators take {duration(each)} each on average, most of them in {run.named(layer)}"
         )
