@@ -6,6 +6,7 @@ in the finding's last sentence, as a share of the step, of training or of the pe
 
 import contextlib
 import gc
+import multiprocessing
 import re
 import time
 from collections.abc import Callable
@@ -222,6 +223,7 @@ def train(case, is_fixed, is_profiled, device):
 
 
 def quietly(*arguments):
+    multiprocessing.set_start_method(None, force=True)  # This process was spawned, and its workers would be too.
     with contextlib.redirect_stderr(None):
         return train(*arguments)
 

@@ -123,7 +123,7 @@ class Analysis:
         totals = {column: self._whole(by, column, stat) for column in columns if CATALOGUE[column].reduction != "none"}
         inclusive = inclusive and by in _TREES
         steps = len(self.data.steps)
-        caption = f"{stat.capitalize()} of {steps} step{'s' * (steps != 1)}"
+        caption = f"{stat.capitalize()} of {steps} sample{'s' * (steps != 1)}"
         caption = ESTIMATE.removesuffix(".") if self.data.run.is_estimate else caption
         caption += "; a row includes the layers below it." if inclusive else "."
         if by == "line":
@@ -131,7 +131,7 @@ class Analysis:
         if by == "label":
             caption += " A row includes the ranges inside it, and the backward work of what it computed."
         if "utilization" in columns and headroom.is_peak_measured(self.data.run):
-            caption += " Utilization is of the measured peak."
+            caption += " Utilization is relative to the measured top speed."
         grid = Grid(by, columns, rows, totals, inclusive, caption)
         return grid.having("params_share") if by == "parameter" and "params" in columns else grid
 

@@ -29,7 +29,7 @@ def basis(analysis: Analysis) -> str:
             f"They are spread over the {run.samples_taken:,} that were taken; the rest were dropped to save space."
         )
     if extra := len({sample.step for sample in analysis.extra_samples} - {*steps}):
-        texts.append(f"The means leave out {extra} more of unusually slow or large steps.")
+        texts.append(f"The means leave out {extra} more, as those steps were unusually slow or large.")
     return " ".join([*texts, _trust(analysis)]).rstrip()
 
 
@@ -58,15 +58,14 @@ def _trust(analysis: Analysis) -> str:
     if analysis.total("total_ms") is None:
         return ""
     if "total_ms" in analysis.mean_step["incomplete"]:
-        return "Layers read low, as some kernels were lost."  # Their time passes for idle, so the step still agrees.
+        return "The layers' times are too low, as some kernels were not recorded."  # Their time passes for idle, so the step still agrees.
     step = analysis.step.values
     factor = known(reduce(ratio(step["total_ms"], step["latency_ms"]), "median")[0])
     if factor is None:
-        return "No unsampled step confirms the times."
+        return "There was no unsampled step to check the times against."
     if abs(factor - 1) <= _CLOSE:
         return f"Times are within {percent(max(abs(factor - 1), 0.01))} of those of unsampled steps."
-    unsampled = "compared with unsampled steps of the same shape"
     if factor < 1:
-        return f"Times read {percent(1 - factor)} low, {unsampled}."
-    where = "idle time" if has_device_times(analysis) else "small layers"
-    return f"Times read {percent(factor - 1)} high, {unsampled}, most of all {where}."
+        return f"These times are {percent(1 - factor)} lower than in unsampled steps of the same shape."
+    affected = "Idle time is" if has_device_times(analysis) else "Small layers are"
+    return f"These times are {percent(factor - 1)} higher than in unsampled steps. {affected} affected most."

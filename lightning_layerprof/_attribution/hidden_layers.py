@@ -68,9 +68,9 @@ class HiddenLayers:
     def notes(self, recording: Recording) -> Iterator[str]:
         """Yields the reasons why some layers are opaque."""
         if recording.live.scripted:
-            yield "TorchScript or a graph runs submodules unseen: they are unknown, and their parent has the cost."
+            yield "The layers inside TorchScript or an exported graph are unknown, and their parent has their cost."
         if self._fused:
-            yield "The fused transformer path skips submodules: they are unknown, and their parent has the cost."
+            yield "torch ran a fused transformer layer, so its submodules are unknown, and it has their cost."
         if self._unmapped:
             yield (
                 "Compiled code has no map to its layers, so they are unknown and the compiled module has the cost: "

@@ -11,7 +11,7 @@ from .columns import unit_of
 UNKNOWN = "?"
 ROOT = "(model)"
 CONVENTION = "MACs are multiply-adds; FLOPs are 2 x MACs plus elementwise work."
-ESTIMATE = "This is an estimate from fake tensors, so times are unknown."
+ESTIMATE = "This is an estimate from the shapes of the tensors, so it has no times."
 _COUNTED_IN_MODEL = ("total_macs", "total_flops", "read_bytes", "written_bytes")
 
 

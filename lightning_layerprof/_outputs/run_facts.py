@@ -99,7 +99,7 @@ def _work(analysis: Analysis) -> Iterator[tuple[str, str]]:
             f"{readable(step, 'total_macs')} MACs, {readable(step, 'total_flops')} FLOPs (2 x MACs + elementwise)",
         )
     if step["flops_per_s"]:
-        peak = "measured peak" if is_peak_measured(analysis.data.run) else "peak"
+        peak = "measured top speed" if is_peak_measured(analysis.data.run) else "top speed"
         share = f", {readable(step, 'utilization')} of the {peak}" * ((step["utilization"] or 0) >= 0.001)
         ideal = f"; ideal step {readable(step, 'ideal_ms')}" * bool(
             step["ideal_ms"] and step["headroom_ms"] is not None

@@ -34,7 +34,7 @@ from .training import Training
 
 _GIVE_UP_AFTER = 3  # Samples in a row that failed or were too large.
 _SILENT_TRACER = {
-    TimeSource.KERNELS: "No kernel was traced, most likely because another tool, such as Nsight, holds CUPTI. "
+    TimeSource.KERNELS: "No kernel was traced, most likely because another tool, such as Nsight, is tracing. "
     "That sample's device time is unknown, and later samples are timed with CUDA events.",
     TimeSource.EVENTS: "The device's events gave no times, so later samples have the host's times alone.",
 }
@@ -110,7 +110,7 @@ class Sampler:
             self._avoided.add(capture.time_source)
             self._errors.warn_once("tracer", _SILENT_TRACER[capture.time_source])
         if sample.facts.lost_launches:
-            message = f"Some kernels of step {step.number} were not traced; its times are marked."
+            message = f"Some kernels of step {step.number} were not traced, so its times are too low."
             self._errors.warn_once("kernels", message)
         if sample.facts.skipped_update and UNSCALING in sample.ops:
             self._collection.note(f"GradScaler skipped the update of step {step.number}, so it has no optimizer work.")
@@ -203,7 +203,7 @@ class Sampler:
             self.count_failure()
             limit = f"it has over max_events={self._options.max_events:,} events"
             why = limit if reason is Abandoned.TOO_MANY_EVENTS else reason.value
-            self._errors.warn_once(reason.name, f"Step {step.number} was dropped: {why}.")
+            self._errors.warn_once(reason.name, f"Step {step.number} ran as usual, but was not recorded: {why}.")
 
     def count_failure(self) -> None:
         """Takes in a sample that has failed."""

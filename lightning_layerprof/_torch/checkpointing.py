@@ -60,7 +60,9 @@ class CheckpointedForward:
                 return forward(*args, **kwargs)
             if any(self._has_entries(cache, kwargs) for cache in caches):
                 warnings.warn(
-                    "lightning_layerprof: A layer that is given cached keys is not checkpointed.", stacklevel=2
+                    "lightning_layerprof: A layer that is given cached keys is not checkpointed, "
+                    "so the peak may be higher than planned.",
+                    stacklevel=2,
                 )
                 return forward(*args, **kwargs)
             # A second run would append the same keys again.

@@ -7,10 +7,10 @@ from tests.synthetic import Trace, timed_profile, with_unsampled_steps
 @pytest.mark.parametrize(
     ("unsampled_ms", "expected"),
     [
-        (None, "No unsampled step confirms the times."),
+        (None, "There was no unsampled step to check the times against."),
         (100, "Times are within 10% of those of unsampled steps."),
-        (55, "Times read 100% high, compared with unsampled steps of the same shape, most of all small layers."),
-        (220, "Times read 50% low, compared with unsampled steps of the same shape."),
+        (55, "These times are 100% higher than in unsampled steps. Small layers are affected most."),
+        (220, "These times are 50% lower than in unsampled steps of the same shape."),
     ],
 )
 def test_whether_a_step_of_110_ms_can_be_trusted(unsampled_ms, expected):
@@ -25,4 +25,4 @@ def test_a_step_that_lost_kernels_is_not_trusted_though_its_length_agrees():
     trace.launch(10, (20, 500))
     trace.op("aten::relu", 100, 200, [[8]])
     trace.launch(110)
-    assert basis(with_unsampled_steps(trace.load(), ms=1)._all).endswith("Layers read low, as some kernels were lost.")
+    assert basis(with_unsampled_steps(trace.load(), ms=1)._all).endswith("too low, as some kernels were not recorded.")

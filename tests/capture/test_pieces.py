@@ -132,7 +132,7 @@ def test_a_cut_under_a_range_that_we_cannot_end_gives_the_sample_up(in_pieces):
             model(torch.ones(2))
         return recorder.profile
 
-    with pytest.warns(UserWarning, match="Step 0 was dropped"):
+    with pytest.warns(UserWarning, match="Step 0 ran as usual, but was not recorded"):
         result, _ = in_pieces(run)
     assert result.steps == []
     assert not torch.autograd._profiler_enabled()

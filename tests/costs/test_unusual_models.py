@@ -166,4 +166,4 @@ def test_the_fused_transformer_path_hides_the_children(capsys):
     for name, _ in layer.named_children():
         assert (found[f"layer.{name}"]["forward_ms"], found[f"layer.{name}"]["forward_macs"]) == (None, None)
     result.show()
-    assert "fused transformer path" in " ".join(capsys.readouterr().out.split())
+    assert "fused transformer layer" in " ".join(capsys.readouterr().out.split())

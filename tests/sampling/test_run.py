@@ -138,7 +138,8 @@ def test_a_stall_is_sampled_and_kept_apart(options, scheduled, slow, monkeypatch
 
 
 @pytest.mark.parametrize(
-    ("in_data", "layer", "cause"), [(1000, "(data)", "grew by 1.00 s"), (0, "(unattributed)", "not for")]
+    ("in_data", "layer", "cause"),
+    [(1000, "(data)", "grew by 1.00 s"), (0, "(unattributed)", "not because of the data loader")],
 )
 def test_of_a_stall_that_is_over_the_clock_says_what_it_knows(in_data, layer, cause, monkeypatch):
     run = Run(monkeypatch, every_n_steps=None, at_steps=[999])

@@ -20,11 +20,16 @@ def test_every_fourth_batch_waits():
     assert "at most 5.88 s" in message  # 49 waits of 120 ms. The first is that of starting the loader.
 
 
+def test_workers_that_are_slow_to_start_do_not_hide_the_later_waits():
+    result = train(200, lambda *_: 10, waits=lambda step: 120 * (step % 4 == 0) if step else 20_000)
+    assert [code for code, _ in found(result)] == ["input-bound"]
+
+
 def test_a_wait_at_the_start_of_each_epoch():
     ((code, message),) = found(train(200, lambda *_: 10, waits=lambda step: 300 * (step % 10 == 0), epoch=10))
     assert code == "input-bound"
     assert "19 later epochs waited 5.70 s" in message
-    assert "No workers are started then" in message
+    assert "Restarting workers is not the cause" in message
 
 
 @pytest.mark.parametrize("persistent", [False, True])
@@ -124,7 +129,7 @@ def test_times_are_checked_only_against_steps_of_the_same_shape():
                 model(torch.ones(2, length))
                 clock.spend(length)
     assert [recorder.profile.total("latency_ms", step=step) for step in (3, 6)] == [None, 50]
-    assert "No unsampled step confirms" in basis(recorder.profile._analysis(None, 3))
+    assert "There was no unsampled step" in basis(recorder.profile._analysis(None, 3))
 
 
 def test_a_new_level_of_time_is_sampled_and_said():

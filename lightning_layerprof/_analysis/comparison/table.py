@@ -72,12 +72,13 @@ def compare(current: Analysis, baseline: Analysis) -> Grid:
     rows.sort(key=lambda row: (row["status"] in _UNDECIDED, -abs(row["change_ms"] or 0)))
     _resolve_unclear_step(step, rows)
 
-    caption = f"Medians of each layer's own cost: {len(current.data.steps)} samples against {len(baseline.data.steps)}."
+    counts = f"{len(baseline.data.steps)} samples before and {len(current.data.steps)} after"
+    caption = f"A layer's row has the median of its own cost in {counts}."
     if of_all_steps is not None:
         step |= _row_of_all_steps(of_all_steps)
-        caption += " The step is from all steps, without what the machine added."
+        caption += " The step's row is from the unsampled steps, corrected for other load on the machine."
     if any(side.data.run.is_estimate for side in (current, baseline)):
-        caption += " An estimate from fake tensors has no times."
+        caption += " An estimate has no times."
     if min(len(current.data.steps), len(baseline.data.steps)) < MIN_SAMPLES:
         caption += f" Telling a change from noise takes {MIN_SAMPLES} on each side."
     if shown_as:

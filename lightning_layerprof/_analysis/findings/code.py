@@ -33,7 +33,7 @@ def _outside_layers(run: Evidence) -> Iterator[Hit]:
     if run.analysis.latest.model.parameters is not None and (ms := _large(run, OUTSIDE, 0.25)):
         line = at_line(run.analysis.samples, OUTSIDE, ms, 0.1)
         evidence = f"{percent(min(1, ms / run.step_ms))} of the step is outside any layer{line}."
-        advice = "Replace Python loops there by tensor operations, and move waits out of the step."
+        advice = "Replace Python loops there with tensor operations, and move file or network access out of the step."
         yield run.hit(BRACKETS[OUTSIDE], f"{evidence} {advice}", ms)
 
 

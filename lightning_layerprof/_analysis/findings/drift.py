@@ -91,7 +91,7 @@ def about_leak(leak: Leak) -> str:
     else:
         cause, advice = (
             f"in tensors that {label(holder.title)} holds",
-            "Clear or reset it regularly, or keep less in it.",
+            "Clear that variable regularly, or keep less in it.",
         )
     end = (
         ""

@@ -139,8 +139,8 @@ def _headroom(run: Evidence) -> Iterator[Hit]:
         evidence += f", which this device could do in {duration(ideal)}."
         or_compiling = "" if run.is_compiled else ", or torch.compile"
         advice = {
-            "compute": "Look for odd sizes or layouts.",
-            "memory": f"It is limited by memory traffic, so try another layout{or_compiling}.",
+            "compute": "Look for sizes that are no multiple of 8, and for tensors that are not contiguous.",
+            "memory": f"It mostly reads and writes memory, so try contiguous tensors{or_compiling}.",
             "overhead": f"Its calls are too small, so try a larger batch{or_compiling}.",
         }[top.bound]
     else:

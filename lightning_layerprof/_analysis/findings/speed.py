@@ -71,7 +71,7 @@ def _slow_layer(run: Evidence) -> Iterator[Hit]:
                 f"{label(types[index])} layers at {amount(1000 * usual, 'FLOP/s')}."
             )
             yield run.hit(
-                name, f"{evidence} Look for odd sizes, copies or hooks in its operators.", ms[index] - expected
+                name, f"{evidence} Look for hooks, copies or unusual sizes in its operators.", ms[index] - expected
             )
 
 
@@ -84,10 +84,10 @@ def _optimizer_time(run: Evidence) -> Iterator[Hit]:
         advice = (
             "Try a larger batch or gradient accumulation."
             if fused
-            else "Give it fused=True if it has that option, or else try a larger batch."
+            else "Pass fused=True to the optimizer if it has that option, or else try a larger batch."
         )
         evidence = (
-            f"The optimizer takes {percent(spent / run.step_ms)} of the step, and {run.named(layer)} the most of that."
+            f"The optimizer takes {percent(spent / run.step_ms)} of the step, most of all for {run.named(layer)}."
         )
         yield run.hit(layer, f"{evidence} {advice}", spent)
 

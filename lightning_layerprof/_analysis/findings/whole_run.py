@@ -10,6 +10,7 @@ from ..._data.records import (
     BRACKETS,
     DATA_OWNER,
     EPOCHS_FIRST,
+    EXPECTED_SLOW,
     GC_FREEZE,
     NO_WORKERS,
     OUTSIDE,
@@ -47,11 +48,12 @@ def _input_bound(analysis: Analysis) -> Iterator[Hit]:
         evidence = f"The {stride * len(restarts)} later epochs waited {lost} for their first batches."
         advice = "A DataLoader starts its workers again for each epoch, so give it persistent_workers=True."
         if {NO_WORKERS, PERSISTENT_WORKERS} & {*analysis.whole.run.switched_on}:
-            advice = "No workers are started then, so look at what the dataset does as an epoch begins."
+            advice = "Restarting workers is not the cause, so look at what the dataset does as an epoch begins."
         yield Hit(data, f"{evidence} {advice} {saves(lost, share, 'training')}", share)
     # One stall is no reason for more workers, so the waits must be there in each third of the run.
-    thirds = zip(np.array_split(waits * ~starts_epoch, 3), np.array_split(steps["ns"] / 1e6, 3), strict=True)
-    is_regular = len(within) >= _LEAST_STEPS and all(wait.sum() >= 0.2 * ms.sum() for wait, ms in thirds)
+    usual = steps["flags"] & (EPOCHS_FIRST | EXPECTED_SLOW) == 0  # Starting workers or compiling can take very long.
+    thirds = zip(np.array_split(waits[usual], 3), np.array_split(steps["ns"][usual] / 1e6, 3), strict=True)
+    is_regular = usual.sum() >= _LEAST_STEPS and all(wait.sum() >= 0.2 * ms.sum() for wait, ms in thirds)
     if is_regular and within.mean() >= NOTICEABLE_MS:
         lost, share = duration(stride * within.sum()), within.sum() / total_ms
         evidence = f"All through the run, steps waited for their batches. {MORE_WORKERS}"
@@ -79,7 +81,7 @@ def _slow_steps(analysis: Analysis) -> Iterator[Hit]:
     if not (recurs and any(MORE_WORKERS in hit.message for hit in _input_bound(analysis))):
         cause = f"as the wait for (data) grew by {wait} in all. Look at what the dataset does for those batches."
         yield from _stalls(analysis, steps, by_data, (BRACKETS[DATA_OWNER], cause))
-    cause = f"{unknown}none was sampled. To find the cause, give at_steps those steps in the next run."
+    cause = f"{unknown}none was sampled. To find the cause, pass those steps as at_steps in the next run."
     yield from _stalls(analysis, steps, is_slow & ~by_collector & ~by_data, (BRACKETS[UNATTRIBUTED], cause))
 
 
@@ -104,7 +106,8 @@ def _stalls(
     layer, cause = (
         _grown_in_sample(analysis, set(numbers.tolist()), took - usual) if may_use_sample else None
     ) or by_timer
-    evidence = f"{which} took {duration(took)} instead of {duration(usual)}, {cause}"
+    each = " each" * (len(numbers) > 1)
+    evidence = f"{which} took {duration(took)}{each} instead of {duration(usual)}, {cause}"
     yield Hit(layer, f"{evidence} {saves(duration(lost.sum()), share, 'training')}", share)
 
 
@@ -124,8 +127,8 @@ def _grown_in_sample(analysis: Analysis, slow_steps: set[int], lost_ms: float) -
         return None  # The wait came before the sample began.
     names = sample.model.owner_names
     line = at_line([sample], names.index(name) - len(names) * (name in BRACKETS), grown, 0.5)
-    cause = f"as {readable_name(analysis, name)} grew by {duration(grown)}{line}."
-    return name, f"{cause} Look at what it does in those steps; step {sample.step} was sampled."
+    cause = f"as {readable_name(analysis, name)} took {duration(grown)} longer{line}."
+    return name, f"{cause} That was seen in step {sample.step}, so look at what happens there."
 
 
 @run_rule("validation-time")
@@ -144,7 +147,7 @@ def _validation_time(analysis: Analysis) -> Iterator[Hit]:
         cube = validation.cube("group")
         own = np.nan_to_num(cube.reduced("total_ms"))
         layer = str(cube.keys[int(own.argmax())])
-        evidence += f", and {readable_name(validation, layer)} {percent(own.max() / whole)} of a batch"
+        evidence += f", and {readable_name(validation, layer)} takes {percent(own.max() / whole)} of each batch"
     yield Hit(
         layer, f"{evidence}. Try validating less often, or on fewer batches. That saves at most {duration(ms)}.", share
     )

@@ -86,8 +86,8 @@ class Budget:
             samples = [sample for sample in data.samples if sample.stage == stage and sample.facts.peak_bytes]
             if not samples:
                 raise CannotPlanError(
-                    f"the stage {stage} ran but was not sampled, so a budget cannot cover it. Profile again with it "
-                    "among the stages, and with a run of it after the first training sample."
+                    f"the stage {stage} ran but was not sampled, so its memory is unknown. Include it in `stages`, "
+                    "and let it run at least once after the first training sample."
                 )
             highest = max(samples, key=lambda sample: sample.facts.peak_bytes or 0)
             peak, allowance = highest.facts.peak_bytes or 0, self._allowance(stage, highest.batch)
@@ -117,30 +117,33 @@ class Budget:
         """Yields what a reader should know of how budgets are judged."""
         facts, capacity = self._footprint.facts, self._data.run.capacity_bytes
         if memory and capacity and memory > capacity:
-            how = "so the plan is for that" if self.usable(memory) < memory else "so the plan is for a larger device"
+            how = (
+                "so the plan uses what it offers"
+                if self.usable(memory) < memory
+                else "so the plan is for a larger device"
+            )
             yield f"The budget of {size(memory)} is more than the {size(capacity)} that this device offers, {how}."
         if self._on_cpu:
             rest = f" The process took {size(facts.rss_bytes)} in all after that step." if facts.rss_bytes else ""
-            yield f"A budget covers tensors, with a margin for the prediction's error.{rest}"
+            yield f"What is needed is the peak of the tensors and a safety margin.{rest}"
         else:
             foreign = "an unknown amount" if facts.foreign_bytes is None else size(facts.foreign_bytes)
             what = (
-                "as an allowance for the context and the libraries"
-                if self._data.run.is_estimate
-                else "that was in use outside torch"
+                "for CUDA itself and its libraries" if self._data.run.is_estimate else "that was in use outside torch"
             )
             yield (
-                "A budget covers tensors, a margin for the prediction's error, what a model of CUDA's allocator "
-                f"reserves for them, and {foreign} {what}."
+                "What is needed is the peak of the tensors, a safety margin, the extra that CUDA's allocator is "
+                f"expected to reserve, and {foreign} {what}."
             )
         if len(self._footprint.devices) > 1:
-            yield f"The budget is for each of {', '.join(self._footprint.devices)}, and the figures are the fullest's."
+            devices = ", ".join(self._footprint.devices)
+            yield f"The budget is for each of {devices}, and the figures are for the one that uses the most."
         if others := [stage for stage in self._data.stages if stage != TRAIN]:
             yield f"It covers {' and '.join(others)} at the batch size that was sampled there."
         if self._on_other_ranks > 1.005:
             yield f"Another rank's peak was {percent(self._on_other_ranks - 1)} higher, which a budget allows for."
         if self._for_longer_batch > 1:
-            yield f"A budget has {percent(self._for_longer_batch - 1)} more for a longer batch than the sampled one."
+            yield f"{percent(self._for_longer_batch - 1)} was added, as the run had a longer batch than any sampled one."
 
     def _error(self, is_checkpointed: bool, is_scaled: bool) -> float:
         error = _ERROR_WITH_CHECKPOINTS if is_checkpointed else _ERROR * is_scaled

@@ -126,7 +126,7 @@ class Planner:
             if needed > memory:
                 return f"The stage {stage} is in the way: it needs {size(needed)}. Try a smaller batch there."
         if (fixed := self.curve(()).fixed_peak()) > memory:
-            return f"What does not shrink with the batch takes {size(fixed)}, such as parameters and optimizer state."
+            return f"Parameters, optimizer state and the like take {size(fixed)}, which does not shrink with the batch."
         kind, nbytes = max(answer.breakdown.by_kind.items(), key=operator.itemgetter(1))
         return f"The largest part is {kind}, with {size(nbytes)}, and the peak is in {answer.breakdown.phase}."
 

@@ -11,7 +11,7 @@ _COLUMNS = ("name", "kind", "bytes", "tensors", "graph_bytes", "growth_bytes", "
 def holder_grid(census: Census | None) -> Grid:
     """Returns a row for each holder. The rows add up to the memory that was in use."""
     if census is None:
-        return Grid("holder", _COLUMNS, (), caption="No census of live tensors was taken.")
+        return Grid("holder", _COLUMNS, (), caption="The live tensors were not counted in this run.")
     rows: tuple[Row, ...] = tuple(
         dict(zip(_COLUMNS, (it.title, it.kind, it.nbytes, it.tensors, it.graph_bytes, it.growth, [], []), strict=True))
         for it in census.holders

@@ -58,7 +58,7 @@ class HFLayerProfiler(Profiler, TrainerCallback):  # type: ignore[misc]
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
         if self._trainer is None:
-            why = "It must be the first HFLayerProfiler of its Trainer, whose `train` must call transformers' own."
+            why = "Use only one for each Trainer. If you override train(), call super().train()."
             self._engine.errors.warn_once("idle", f"This HFLayerProfiler takes no samples. {why}")
         self._has_begun_again = (
             self._engine.run is not None

@@ -63,8 +63,8 @@ def about_the_peak(analysis: Analysis, highest: HighestPeak | None, operators: M
         return ""
     peak = highest.peak
     usual = f" (most steps: {size(highest.usual_bytes)})" if peak.nbytes > _UNUSUAL * highest.usual_bytes else ""
-    text = f"The peak{usual} is in {peak.phase}"
+    text = f"Memory peaks in the {peak.phase} phase{usual}"
     for holder, nbytes in list(peak.holders.items())[:1]:
         name = readable_name(analysis, holder) + (f" (mainly {operators[holder]})" if holder in operators else "")
-        text += f"; {name} holds {percent(nbytes / peak.nbytes)}"
+        text += f", when {name} holds {percent(nbytes / peak.nbytes)} of it"
     return f"{text}."
