@@ -57,8 +57,8 @@ def _trust(analysis: Analysis) -> str:
     """Sets the reported step against the unsampled steps near it."""
     if analysis.total("total_ms") is None:
         return ""
-    if "total_ms" in analysis.mean_step["incomplete"]:
-        return "The layers' times are too low, as some kernels were not recorded."  # Their time passes for idle, so the step still agrees.
+    if "total_ms" in analysis.mean_step["incomplete"]:  # Their time passes for idle, so the step would still agree.
+        return "The layers' times are too low, as some kernels were not recorded."
     step = analysis.step.values
     factor = known(reduce(ratio(step["total_ms"], step["latency_ms"]), "median")[0])
     if factor is None:

@@ -35,6 +35,7 @@ def steady(step):
         (lambda step: 1.3, 1.3, "passed"),  # The fixed workload was as much slower.
         (lambda step: 1.3 * 1.3, 1.3, "failed"),
         (lambda step: 1.07, 1, "unknown"),  # Over the threshold, but within the noise.
+        (lambda step: 1.16, 1, "unknown"),
         (lambda step: 1 + 1.2 * (step % 4 == 0), 1, "failed"),  # 30% on average, and none in the median.
         (lambda step: 1 + 4 * (step % 7 == 0), 1, "unknown"),
     ],

@@ -13,6 +13,7 @@ from .change import MIN_SAMPLES
 from .table import STEP
 
 _NAMED = 5
+_LEAST_CERTAIN = 0.1  # Now and then two processes of the same code differ by this much beyond the usual error.
 
 
 class Verdict(NamedTuple):
@@ -65,7 +66,7 @@ def _time(grid: Grid, percent: float) -> Verdict:
 
 def _by_all_steps(found: StepChange, percent: float, slower_layers: tuple[str, ...]) -> Verdict:
     allowed, limit = percent / 100, f"{percent:g}% of the step"
-    if found.least_change > allowed:
+    if found.least_change > max(allowed, _LEAST_CERTAIN):
         return Verdict("time", percent, "failed", f"slower by more than {limit}", (*slower_layers, STEP))
     if slower_layers:
         return Verdict("time", percent, "failed", f"slower by more than {limit}", slower_layers)

@@ -143,7 +143,7 @@ class Budget:
         if self._on_other_ranks > 1.005:
             yield f"Another rank's peak was {percent(self._on_other_ranks - 1)} higher, which a budget allows for."
         if self._for_longer_batch > 1:
-            yield f"{percent(self._for_longer_batch - 1)} was added, as the run had a longer batch than any sampled one."
+            yield f"{percent(self._for_longer_batch - 1)} was added, as a batch was longer than any sampled one."
 
     def _error(self, is_checkpointed: bool, is_scaled: bool) -> float:
         error = _ERROR_WITH_CHECKPOINTS if is_checkpointed else _ERROR * is_scaled
