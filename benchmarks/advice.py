@@ -145,7 +145,7 @@ def tiny_operators(is_fixed):
 def odd_layer(is_fixed):
     model = mlp(layers=6)
     if not is_fixed:
-        model[2][0].register_forward_pre_hook(lambda _, inputs: inputs[0].detach().flatten().sort() and None)
+        model[2][0].register_forward_pre_hook(lambda _, inputs: inputs[0].detach().flatten().repeat(4).sort() and None)
     return Setup(Training(model), batches())
 
 
