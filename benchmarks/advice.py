@@ -111,9 +111,9 @@ def stall(is_fixed):
 def hook_in_each_step(is_fixed):
     def add_hook(module, _):
         if not is_fixed or not module.global_step:
-            module.model[0].register_forward_hook(lambda _, __, output: output.detach().abs().max() and None)
+            module.model[0].register_forward_hook(lambda _, __, output: output.detach().exp().std() and None)
 
-    return Setup(Training(mlp(), extra=add_hook), batches(count=400))
+    return Setup(Training(mlp(), extra=add_hook), batches(count=200))
 
 
 def python_loop(is_fixed):
@@ -145,7 +145,7 @@ def tiny_operators(is_fixed):
 def odd_layer(is_fixed):
     model = mlp(layers=6)
     if not is_fixed:
-        model[2][0].register_forward_pre_hook(lambda _, inputs: inputs[0].detach().flatten().repeat(4).sort() and None)
+        model[2][0].register_forward_pre_hook(lambda *_: sum(range(1_500_000)) and None)
     return Setup(Training(model), batches())
 
 

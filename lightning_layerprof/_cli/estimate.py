@@ -72,8 +72,11 @@ def run(options: argparse.Namespace) -> int:
     result = variant()
     planner = Planner(result._data, options.batch_size)
     answers = {"as given": planner.predict(None, (), memory)}
-    if layers := planner.worthwhile():
-        answers[f"checkpointing {planner.names.in_words(layers)}"] = planner.predict(None, layers, memory)
+    checkpointed = planner.predict(None, planner.worthwhile(), memory)
+    if memory is not None and not checkpointed.fits and (fitted := planner.answer(options.batch_size, memory)).fits:
+        checkpointed = fitted  # The most economical choice saves too little, and another one is enough.
+    if layers := checkpointed.layers:
+        answers[f"checkpointing {planner.names.in_words(layers)}"] = checkpointed
     others = {"weights in bfloat16": partial(variant, dtype=torch.bfloat16)} if dtype is torch.float32 else {}
     others |= {} if options.lora else {f"LoRA of rank {_USUAL_RANK}": partial(variant, lora=_USUAL_RANK)}
     remarks = []

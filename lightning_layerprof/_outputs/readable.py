@@ -49,7 +49,7 @@ def text_rows(grid: Grid, columns: Sequence[str]) -> list[list[str]]:
 
 def marks_legend(cells: Sequence[str]) -> str:
     """Returns a sentence that explains the marks (~, > and ?) that occur in these cells."""
-    meanings = {"~": "~ is an estimate", ">": "> lacks some parts", units.UNKNOWN: "? is unknown"}
+    meanings = {"~": "~ is approximate", ">": "> lacks some parts", units.UNKNOWN: "? is unknown"}
     used = [meaning for mark, meaning in meanings.items() if any(cell.startswith(mark) for cell in cells)]
     return f"{', '.join(used)}." if used else ""
 

@@ -160,7 +160,7 @@ def test_the_searchs_limit_is_no_answer():
 @pytest.mark.parametrize("mebibytes", [4, 7, 16])
 def test_the_room_that_checkpointing_makes_is_what_a_plan_for_that_size_says(mebibytes, capsys):
     result, memory = run(blocks, 64), mebibytes * MIB
-    room = int(shown(result.plan(memory=memory), capsys).partition("makes room for ")[2].partition(".")[0])
+    room = int(shown(result.plan(memory=memory), capsys).partition("makes room for a batch of ")[2].partition(".")[0])
     assert [result.plan(batch_size=size, memory=memory).fits for size in (room, room + 1)] == [True, False]
 
 

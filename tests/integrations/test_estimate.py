@@ -2,6 +2,7 @@
 
 import copy
 import json
+import re
 import sys
 from functools import partial
 from pathlib import Path
@@ -187,6 +188,16 @@ def test_the_command_leads_with_the_answer(config, capsys):
     for size, verdict in ((largest - 1, "fits"), (largest + 2, "does not fit")):
         main([*config, "--batch-size", str(size), "--memory", "64MiB"])
         assert capsys.readouterr().out.startswith(f"A batch of {size} {verdict}")
+
+
+def test_checkpointing_is_said_to_fit_wherever_a_plan_fits(config, capsys):
+    main([*config, "--batch-size", "8", "--lora", "4"])
+    peaks = re.findall(r"^(?:as given|checkpointing).*?([\d.]+) MiB", capsys.readouterr().out, re.MULTILINE)
+    plain, least = map(float, peaks)
+    main([*config, "--batch-size", "8", "--lora", "4", "--memory", f"{(plain + least) / 2}MiB"])
+    out = capsys.readouterr().out
+    assert re.search(r"^as given .* does not fit, by [\d.]+ MiB", out, re.MULTILINE)
+    assert re.search(r"^checkpointing .* fits", out, re.MULTILINE)
 
 
 def test_a_missing_library_is_named(config, capsys, monkeypatch):

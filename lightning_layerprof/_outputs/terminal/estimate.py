@@ -20,7 +20,11 @@ def about_largest(planner: Planner, answer: Answer) -> str:
     )
     if (more := answer.with_checkpoints) is None:
         return f"{plain}."
-    return f"{plain}. Checkpointing {planner.names.in_words(more.layers)} makes room for {more.batch_size}."
+    return f"{plain}. Checkpointing {planner.names.in_words(more.layers)} makes room for a batch of {more.batch_size}."
+
+
+def _fit(answer: Answer) -> str:
+    return "fits" if answer.fits else f"does not fit, by {size(answer.training_bytes - (answer.memory or 0))}"
 
 
 def render(answers: Mapping[str, Answer], setting: str, remarks: Iterable[str], notes: Iterable[str]) -> RenderableType:
@@ -32,7 +36,7 @@ def render(answers: Mapping[str, Answer], setting: str, remarks: Iterable[str], 
     for heading in ("peak", "needs", "")[: 1 if first.memory is None else 3]:
         table.add_column(heading, justify="right" if heading else "left", no_wrap=True)
     for title, answer in answers.items():
-        cells = [size(answer.peak_bytes), size(answer.training_bytes), "fits" if answer.fits else "does not fit"]
+        cells = [size(answer.peak_bytes), size(answer.training_bytes), _fit(answer)]
         table.add_row(Text(title), *cells[: len(table.columns) - 1])
     lines = [Text(verdict(first, is_largest=False), style), Text(f"This is an estimate for {setting}.")]
     return Group(*lines, *map(Text, filter(None, remarks)), "", table, *(Text(note, "dim") for note in notes))

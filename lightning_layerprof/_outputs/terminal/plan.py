@@ -73,5 +73,6 @@ def verdict(answer: Answer, is_largest: bool) -> str:
 def _advice(planner: Planner, answer: Answer) -> list[str]:
     lines = [planner.obstacle(answer)] if answer.fits is False else []
     if (more := answer.with_checkpoints) is not None:
-        lines.append(f"Checkpointing {planner.names.in_words(more.layers, None)} makes room for {more.batch_size}.")
+        layers = planner.names.in_words(more.layers, None)
+        lines.append(f"Checkpointing {layers} makes room for a batch of {more.batch_size}.")
     return lines

@@ -66,5 +66,5 @@ def about_the_peak(analysis: Analysis, highest: HighestPeak | None, operators: M
     text = f"Memory peaks in the {peak.phase} phase{usual}"
     for holder, nbytes in list(peak.holders.items())[:1]:
         name = readable_name(analysis, holder) + (f" (mainly {operators[holder]})" if holder in operators else "")
-        text += f", when {name} holds {percent(nbytes / peak.nbytes)} of it"
+        text += f", when {'layer ' * name[0].isdigit()}{name} holds {percent(nbytes / peak.nbytes)} of it"
     return f"{text}."

@@ -29,7 +29,7 @@ export function mount(root, address) {
   search.addEventListener("input", () => change({ search: search.value }));
   const controls = (...items) => html("div", { class: "controls" }, items);
   const pile = (...items) => html("div", { class: "pile" }, items);
-  const legend = muted("~ is an estimate, > lacks some parts, ? is unknown.");
+  const legend = muted("~ is approximate, > lacks some parts, ? is unknown.");
   const planner = plannerPanel(state, change);
   const page = [
     slots.top,
