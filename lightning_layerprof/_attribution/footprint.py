@@ -16,6 +16,7 @@ from .memory import Stretch, untracked
 
 HIGHER = 1.001  # A peak that is higher by less is so only by a few stray numbers.
 _MOST_OPERATIONS = 150_000  # Each takes about 1.5 KB until the step ends.
+_MOST_WITHOUT_LAYERS = 25_000  # Operations. That is enough for the update of 2,000 weights, one by one.
 _VECTOR = 16  # Numbers, with AVX-512. Other CPUs have fewer, and need less.
 _LARGEST_NUMBER = 8  # Bytes. A third of all blocks are numbers that live for one operator.
 
@@ -52,7 +53,9 @@ class FootprintBuilder:
             is_wanted = ended.peak_bytes > HIGHER * self._kept[kind][0].peak_bytes
         else:
             is_of_interest = self._reads_ahead or bool(self._kept) or ended.peak_bytes > HIGHER * self._peak_to_beat
-            is_wanted = is_of_interest and held < 2 * _MOST_OPERATIONS
+            bare = sum(len(operations) for its, (_, operations) in self._kept.items() if isinstance(its, int))
+            has_room = bare < _MOST_WITHOUT_LAYERS if isinstance(kind, int) else held < 2 * _MOST_OPERATIONS
+            is_wanted = is_of_interest and has_room
         if earlier is not None and is_wanted:
             self._kept.pop(kind, None)
             self._kept[kind] = ended, earlier + read_flow()

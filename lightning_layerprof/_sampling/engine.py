@@ -62,8 +62,8 @@ class Engine:
             stage: What the run is about. Training may have other stages inside it.
             keeps_schedule: Whether the steps go on from the last run's, without a new warm-up.
         """
-        signals.install()
         try:
+            signals.install()  # A signal can still interrupt this.
             with self.errors.reporting("profiler", "take a sample"):
                 self._begin_run(training, stage, keeps_schedule)
         finally:

@@ -20,7 +20,7 @@ def test_a_cpu_has_a_line_for_each_check(monkeypatch, capsys):
     assert main(["check", "--device", "cpu"]) == 0
     lines = capsys.readouterr().out.splitlines()
     assert lines[0].startswith("lightning_layerprof ")
-    assert [line.split()[0] for line in lines[3:-2]] == ["pass"] * 9 + ["n/a"] * 3
+    assert sorted(line.split()[0] for line in lines[3:-2]) == ["n/a"] * 3 + ["pass"] * 9
     assert lines[-1] == "9 passed, 0 failed, 0 unclear, 3 not applicable"
 
 

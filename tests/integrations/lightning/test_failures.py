@@ -43,7 +43,7 @@ PLACES = [
     "_integrations.lightning.loop.LightningLoop.step_completes",
     "_integrations.lightning.callback.destination_of",
     "_outputs.tensorboard.log.TensorBoardLog.entry",
-    "_outputs.terminal.summary.Summary._remarks",
+    "_outputs.terminal.summary.Summary._files",
 ]
 
 
@@ -170,7 +170,8 @@ def test_out_of_memory_names_the_layer_and_the_holders(action, phase, capsys):
         trainer_with(every_step(summary=True)).fit(model, loader())
     text = " ".join(capsys.readouterr().out.split())
     assert f"Out of memory at step 2 in middle.0 ({phase})" in text
-    assert "Held by hoard 4.00 MiB" in text
+    assert "The largest holders were " in text
+    assert "parameters (4.00 MiB)" in text
 
 
 def addmm_calls(profiler):
