@@ -242,16 +242,16 @@ def run_out(callback, step, in_backward=False, *others, **options):
 @pytest.mark.parametrize(
     ("step", "in_backward", "where"),
     [
-        (0, False, "at step 0 in middle.0 (forward). The batch was 9x8. "),
-        (6, False, "at step 6 in middle.0 (forward). The batch was 9x8 (sampled: 4x8). "),
-        (6, True, "at step 6 in backward, where the layer cannot be known. The batch was 9x8 (sampled: 4x8). "),
+        (0, False, "at step 0 in middle.0 (forward), with a batch of 9x8. "),
+        (6, False, "at step 6 in middle.0 (forward), with a batch of 9x8 where the usual one is 4x8. "),
+        (6, True, "at step 6 in backward, with a batch of 9x8 where the usual one is 4x8. "),
     ],
 )
 def test_out_of_memory_on_a_step_that_is_not_sampled(step, in_backward, where, capsys):
     callback = LayerProfiler(None, at_steps=[3], dirpath="out")
     seen = run_out(callback, step, in_backward)
     first = load("out").findings()[0]
-    assert (first.code, first.message.partition("Held by hoard 4.00 MiB")[0]) == (
+    assert (first.code, first.message.partition("The largest holders were parameters (4.00 MiB)")[0]) == (
         "out-of-memory",
         f"Out of memory {where}",
     )
