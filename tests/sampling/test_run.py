@@ -148,7 +148,7 @@ def test_of_a_stall_that_is_over_the_clock_says_what_it_knows(in_data, layer, ca
     assert (finding.code, finding.layer) == ("slow-steps", layer)
     assert finding.message.startswith("Step 20 took 1.01 s instead of 10.0 ms")
     assert cause in finding.message
-    assert "1.00 s (50% of training)" in finding.message
+    assert "1.00 s, 50% of training" in finding.message
 
 
 def test_warming_up_is_no_slow_step(monkeypatch):
