@@ -30,11 +30,14 @@ def names():
 
 
 def run(snippets, names):
-    if "HFLayerProfiler(" in "".join(snippets):
-        args = transformers.TrainingArguments("out", max_steps=5, use_cpu=True, report_to=[])
-        names |= {"Trainer": transformers.Trainer, "model": Regressor(), "args": args, "data": points()}
     for snippet in snippets:
-        exec(snippet, names)
+        if "HFLayerProfiler(" in snippet:
+            args = transformers.TrainingArguments("out", max_steps=5, use_cpu=True, report_to=[])
+            exec(
+                snippet, names | {"Trainer": transformers.Trainer, "model": Regressor(), "args": args, "data": points()}
+            )
+        else:
+            exec(snippet, names)
 
 
 @pytest.mark.parametrize(
@@ -48,7 +51,7 @@ def test_a_pages_snippets_run(page, names):
 def test_a_docstring_has_an_example_that_runs(public, names):
     examples = doctest.DocTestParser().get_examples(inspect.getdoc(public))
     assert examples
-    run([example.source for example in examples], names)
+    run(["".join(example.source for example in examples)], names)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

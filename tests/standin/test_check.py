@@ -123,4 +123,4 @@ def test_an_error_fails_its_line_and_the_command():
     device.plant(capacity_bytes=torch.standin.memory_allocated() + 512)
     status, _, lines = command()
     assert status == 1
-    assert all(line.startswith("FAIL") and "OutOfMemoryError" in line for line in lines.values())
+    assert [line for line in lines.values() if not (line.startswith("FAIL") and "OutOfMemoryError" in line)] == []

@@ -137,7 +137,6 @@ class _Count:
         self.tallies: dict[tuple[str, str], _Tally] = {}  # By name and place.
         self._device, self._failed, self._step_graph = device, failed, step_graph
         self._first_node = failed.first_node if failed and failed.first_node is not None else sys.maxsize
-        self._deadline = time.monotonic() + _TIME_LIMIT_S
         self._most_objects = room_bytes() // _BYTES_PER_OBJECT
         self._modules = {
             name: _module_dict(module)
@@ -157,6 +156,8 @@ class _Count:
         found = [each for each in everything if id(type(each)) in wanted]
         self._tensors: list[torch.Tensor] = [each for each in found if issubclass(type(each), torch.Tensor)]
         self._optimizers = [each for each in found if issubclass(type(each), Optimizer)]
+        # From here on, as in a process with very many objects the scan above would leave no time for any name.
+        self._deadline = time.monotonic() + _TIME_LIMIT_S
 
     def model_state(self, inventory: Inventory, optimizers: Sequence[Optimizer]) -> None:
         """Counts the parameters, buffers, gradients and optimizer state, so that no variable is blamed for them."""

@@ -67,7 +67,7 @@ def estimate(
 
     Example:
         >>> with torch.device("meta"):
-        ...     model = nn.Linear(50_000, 50_000)
+        ...     model = torch.nn.Linear(50_000, 50_000)
         >>> estimate(model, (8, 50_000), device="cuda").plan(memory="80GiB").show()
     """
     check_model(model)
