@@ -1,6 +1,7 @@
 """`layerprof check` passes on a sound device, and each check can fail."""
 
 import contextlib
+import gc
 import io
 from itertools import cycle
 from unittest import mock
@@ -120,6 +121,7 @@ def test_training_that_changes_under_the_profiler_fails():
 
 
 def test_an_error_fails_its_line_and_the_command():
+    gc.collect()  # What earlier tests have left would be freed later, and so make room.
     device.plant(capacity_bytes=torch.standin.memory_allocated() + 512)
     status, _, lines = command()
     assert status == 1
