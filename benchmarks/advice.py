@@ -58,6 +58,8 @@ class Training(lightning.LightningModule):
 
 
 class Function(nn.Module):
+    """A layer that calls a function."""
+
     def __init__(self, function):
         super().__init__()
         self.function = function

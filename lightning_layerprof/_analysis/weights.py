@@ -9,11 +9,10 @@ from itertools import groupby, pairwise
 
 import numpy as np
 
-from .._data.records import TRAIN, Model, ProfileData, RunPhase, Sample
+from .._data.records import OTHER_PARAMETERS, TRAIN, Model, ProfileData, RunPhase, Sample
 from .tables.cube import Array
 from .tables.whole_run import typical_steps
 
-_OTHER_PARAMETERS = "other parameters are trained"
 _NOTICED_WITHIN = 12  # Steps. A sample may show a change just before the timer does.
 
 
@@ -28,7 +27,7 @@ def phases_of(data: ProfileData) -> list[RunPhase]:
         if counts[id(before.model)] != counts[id(after.model)]:
             near = [phase for phase in phases if before.step < phase.step <= after.step + _NOTICED_WITHIN]
             if not near or near[0].step > after.step:
-                phases = [*(phase for phase in phases if phase not in near), RunPhase(after.step, _OTHER_PARAMETERS)]
+                phases = [*(phase for phase in phases if phase not in near), RunPhase(after.step, OTHER_PARAMETERS)]
     return sorted(phases)
 
 

@@ -47,14 +47,15 @@ class FootprintBuilder:
             if earlier is not None and self._reads_ahead and held < _MOST_OPERATIONS:
                 self._operations = earlier + read_flow()
             return
+        # A stretch's kind is the set of layers that it calls. One that calls none gets a number of its own instead.
         kind = frozenset(call.layer for call in ended.ledger.calls.values()) or len(self._kinds)
         self._kinds.add(kind)
         if kind in self._kept:
             is_wanted = ended.peak_bytes > HIGHER * self._kept[kind][0].peak_bytes
         else:
             is_of_interest = self._reads_ahead or bool(self._kept) or ended.peak_bytes > HIGHER * self._peak_to_beat
-            bare = sum(len(operations) for its, (_, operations) in self._kept.items() if isinstance(its, int))
-            has_room = bare < _MOST_WITHOUT_LAYERS if isinstance(kind, int) else held < 2 * _MOST_OPERATIONS
+            without_layers = sum(len(operations) for its, (_, operations) in self._kept.items() if isinstance(its, int))
+            has_room = without_layers < _MOST_WITHOUT_LAYERS if isinstance(kind, int) else held < 2 * _MOST_OPERATIONS
             is_wanted = is_of_interest and has_room
         if earlier is not None and is_wanted:
             self._kept.pop(kind, None)

@@ -369,6 +369,9 @@ class Leak:
     full_at: int | None = None  # About the step at which memory will run out.
 
 
+OTHER_PARAMETERS = "other parameters are trained"  # The cause of a phase that both the timer and the samples can show.
+
+
 class RunPhase(NamedTuple):
     """The start of a stretch of training that is unlike the one before."""
 

@@ -18,7 +18,7 @@ from .training import Training
 
 _INTERVALS = (10, 200)  # Steps between readings. The second finds what grows only now and then, as in each epoch.
 _PROCESS_EVERY_NS = 5 * 10**6  # Reading its size takes 10 us, which would count in very short steps.
-_TIME_TO_FALL = 40  # Steps, after an epoch's start.
+_STEPS_TO_SEE_CLEARING = 40  # After an epoch's start, the readings take this long to show that memory was freed.
 
 
 class MemoryMonitor:
@@ -118,4 +118,4 @@ class MemoryMonitor:
         to_next_epoch = None if self._last_epoch_start > leak.first_step else self._training.steps_to_next_epoch()
         if to_next_epoch is None or (leak.full_at is not None and leak.full_at - step < 2 * to_next_epoch):
             return 0
-        return to_next_epoch + _TIME_TO_FALL
+        return to_next_epoch + _STEPS_TO_SEE_CLEARING

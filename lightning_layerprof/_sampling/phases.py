@@ -7,7 +7,7 @@ from collections import deque
 from itertools import islice
 from operator import attrgetter
 
-from .._data.records import RunPhase
+from .._data.records import OTHER_PARAMETERS, RunPhase
 from .training import Training
 
 _LOOK_EVERY = 12  # Steps. Each look goes through all parameters, and most alternating schemes come round in 12.
@@ -33,7 +33,7 @@ class ParameterWatch:
         is_new = bool(self._seen) and trained not in self._seen
         self._seen.add(trained)
         before, self._optimizers = self._optimizers, sorted(map(id, optimizers))
-        cause = "other parameters are trained" if before == self._optimizers else "another optimizer is used"
+        cause = OTHER_PARAMETERS if before == self._optimizers else "another optimizer is used"
         return RunPhase(step, cause) if is_new else None
 
 

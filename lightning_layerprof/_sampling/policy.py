@@ -102,11 +102,9 @@ class SamplingPolicy:
             return Reason.PHASE
         if is_stalled:  # Each scheduled sample pays for one of a slow step.
             return Reason.SLOW if self._may_take_slow and self._options.sample_slow_steps else None
-        return (
-            Reason.LEVEL
-            if has_level_moved and self._options.sample_slow_steps and self._has_room(Reason.LEVEL)
-            else None
-        )
+        if has_level_moved and self._options.sample_slow_steps and self._has_room(Reason.LEVEL):
+            return Reason.LEVEL
+        return None
 
     def phase_began(self, step: int) -> None:
         """Takes in a change in what is trained. That step makes the optimizer's state, so the next is sampled."""

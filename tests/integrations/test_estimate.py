@@ -13,6 +13,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from benchmarks.advice import Function
 from lightning_layerprof import estimate, load
 from lightning_layerprof._cli import main
 from tests.support import Net, fit, named, record, rows
@@ -127,15 +128,6 @@ def test_manual_optimization_with_two_optimizers():
             return [torch.optim.Adam(part.parameters()) for part in (self.generator, self.critic)], []
 
     assert estimate(Adversarial(), torch.ones(4, 8)).total("forward_macs") == 2 * 4 * (64 + 8)
-
-
-class Function(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, x):
-        return self.function(x)
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ from ..._torch.profiler import TorchProfiler
 from ..._torch.tensors import OWN_OPERATORS, unobserved
 
 _MOST_MEASURED_BYTES = 2**27  # Of a convolution's operands and results.
-# With the positions of the arguments that they copy unless those are contiguous.
+# Operators that copy an argument unless it is contiguous, each with the positions of those arguments.
 _COPYING = {
     "aten::native_layer_norm": (0,),
     "aten::native_layer_norm_backward": (0, 1),
@@ -95,7 +95,10 @@ def _hashable(argument: Any) -> Any:
 
 @lru_cache(maxsize=4096)
 def _blocks_at_peak(kernel: str, arguments: tuple[Any, ...], _threads: int) -> tuple[int, ...]:
-    """Runs an operator for real, and returns the sizes of the blocks that it held at its peak, largest first."""
+    """Runs an operator for real, and returns the sizes of the blocks that it held at its peak, largest first.
+
+    `_threads` is only part of the cache's key, as the sizes depend on the number of threads.
+    """
     with unobserved(look_up(OWN_OPERATORS)):
         real = [each.zeros() if isinstance(each, _Layout) else each for each in arguments]
         profiler = TorchProfiler(None, with_kernels=True, with_shapes=False, disable=lambda *_: None)
