@@ -8,6 +8,8 @@ import re
 import resource
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -45,6 +47,11 @@ def bare_operators(count, around=lambda work: work()):
     return model, work
 
 
+def off_the_main_thread(count):
+    """`measure` trains this case on another thread, as Ray Train does."""
+    return bare_operators(count)
+
+
 class _Around(torch.autograd.Function):
     @staticmethod
     def forward(context, x, in_forward, in_backward):
@@ -64,6 +71,24 @@ def inside_a_function(count):
 
 def inside_backward(count):
     return bare_operators(count, lambda loop: _Around.apply(torch.ones(1, requires_grad=True), list, loop).backward())
+
+
+def many_backwards(count):
+    """A hundred custom backwards, each of which would fit by itself."""
+
+    def chain(loop):
+        x = torch.ones(1, requires_grad=True)
+        for _ in range(100):
+            x = _Around.apply(x, list, loop)
+        x.sum().backward()
+
+    return bare_operators(count // 100, chain)
+
+
+def inside_an_operator(count):
+    """Each time step of a GRU runs about 30 operators, all within one call from Python."""
+    model, x = nn.GRU(2, 2), torch.ones(count // 30, 1, 2)
+    return model, torch.no_grad()(lambda: model(x))
 
 
 def long_graph(count):
@@ -91,9 +116,10 @@ def per_sample_gradients(chunks):
     return model, work
 
 
+_LOOPS = bare_operators, off_the_main_thread, inside_a_function, inside_backward, many_backwards, inside_an_operator
 CASES = [
     *((accumulation, size) for size in (6, 64)),
-    *((case, size) for case in (bare_operators, inside_a_function, inside_backward) for size in (90_000, 900_000)),
+    *((case, size) for case in _LOOPS for size in (90_000, 900_000)),
     *((long_graph, size) for size in (10_000, 100_000)),
     *((per_sample_gradients, size) for size in (4, 40)),
 ]
@@ -143,4 +169,5 @@ def growth(_device, _rounds):
 
 
 if __name__ == "__main__":
-    print(json.dumps(measure(sys.argv[1], *map(int, sys.argv[2:]))))
+    run = partial(measure, sys.argv[1], *map(int, sys.argv[2:]))
+    print(json.dumps(ThreadPoolExecutor().submit(run).result() if sys.argv[1] == "off_the_main_thread" else run()))

@@ -150,3 +150,27 @@ def succeeds(*arguments, **options):
     done = run_python(*arguments, **options)
     assert done.returncode == 0, done.stdout + done.stderr
     return done
+
+
+class InBackward(torch.autograd.Function):
+    """Passes a tensor on, and calls a function in its backward."""
+
+    @staticmethod
+    def forward(context, x, function):
+        context.function = function
+        return x.clone()
+
+    @staticmethod
+    def backward(context, gradient):
+        context.function()
+        return gradient, None
+
+
+def loop_while_recorded():
+    """Runs bare operators until torch's profiler is off on this thread. Fails after about 3 million events."""
+    x = torch.zeros(8)
+    for _ in range(200_000):
+        if not torch.autograd._profiler_enabled():
+            return
+        x[3] += 1
+    raise AssertionError("the recording went on")

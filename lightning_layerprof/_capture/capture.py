@@ -22,9 +22,9 @@ from .._data.records import GRAD, WEIGHT, Phase, Sample
 from .._events import OWN, PHASE, LiveModel, PhaseRange, Recording, Span, TimeSource
 from .._torch import dynamo
 from .._torch.names import CORE, look_up
-from .._torch.profiler import TorchProfiler
+from .._torch.profiler import DROPPING, TorchProfiler
 from .._torch.tensors import OWN_OPERATORS
-from . import heap, machine
+from . import heap, interrupts, machine
 from .attachments import Attachments
 from .batches import Batches
 from .calibration import Calibration
@@ -38,7 +38,7 @@ from .piece import EmptiedError, Piece, Snapshot
 from .probes import PROBES, Context, other_profilers, user_ranges
 from .reading.operators import Source
 from .reading.ranges import EventReader, TooManyEventsError
-from .reasons import Abandoned
+from .reasons import TOO_LARGE, Abandoned
 from .tensor_stats import TensorStats
 
 _profiling: set[Capture] = set()
@@ -190,12 +190,24 @@ class Capture:
         self.state, self.why_abandoned = State.ABANDONED, self.why_abandoned or reason
         self._detach()
         self.model_state.stop_watching()
+        if self.piece is None:
+            return
         # The profiler belongs to its thread, and autograd puts that thread's settings back after each node.
-        can_stop = self.is_on_own_thread and self._private.current_graph_task_id() == -1
-        # Dynamo has ranges open that we cannot end, so after a compilation it runs until the step's end.
+        is_in_backward = self._private.current_graph_task_id() != -1
+        # Dynamo has ranges open that we cannot end, so after a compilation it is stopped at the step's end.
         knows_ranges = reason is not Abandoned.COMPILED and user_ranges.FEATURE not in self.attachments.notes
-        if self.piece is not None and can_stop and knows_ranges:
+        can_stop = self.is_on_own_thread and not is_in_backward and knows_ranges
+        if not self.is_on_own_thread and not is_in_backward:
+            self._cuts.drop_events_on_own_thread()
+        elif not can_stop or reason in TOO_LARGE:
+            self.drop_events()
+        if can_stop:
             self._stop_profiler()
+
+    def drop_events(self) -> None:
+        """Once the sample is given up, keeps torch's profiler from recording more on the caller's thread."""
+        if self.piece is not None and self.state is State.ABANDONED:
+            self.attachments.run_or_disable(DROPPING, self.piece.profiler.drop_events)
 
     @property
     def is_on_own_thread(self) -> bool:
@@ -238,6 +250,7 @@ class Capture:
         finally:
             self._inventory.clear()
             self.marks.meanings.clear()
+            interrupts.cancel_all()
             self.error = None
             self._on_piece = lambda _: None
             if self.stats is not None:
@@ -247,6 +260,7 @@ class Capture:
     def _end(self, state: State) -> Snapshot | None:
         if self.is_recording and self.device.is_capturing_graph():
             self.abandon(Abandoned.GRAPH_CAPTURE)
+        self._cuts.give_up_if_too_large()
         piece, was_recording = self.piece, self.is_recording
         self.state = self.state if self.state is State.ABANDONED else state
         if piece is None:
@@ -353,6 +367,7 @@ class Capture:
         )
         for feature, attach in PROBES.items():
             attachments.run_or_disable(feature, attach, context)
+        attachments.run_or_disable(DROPPING, look_up, DROPPING)
         attachments.run_or_disable(dynamo.FEATURE, attachments.watch_dynamo)
 
     def _detach(self) -> None:

@@ -2,13 +2,12 @@
 
 The best place is between two micro-batches, and the next best is before a layer or a backward pass. A long stretch
 without either is interrupted. Inside a backward pass or an operator, torch's profiler cannot be stopped at all, and a
-recording that grows too large there is given up.
+recording that grows too large there is given up, and its events are dropped unread.
 """
 
 from __future__ import annotations
 
 import sys
-import threading
 import time
 from types import FrameType
 from typing import Any, Protocol
@@ -17,6 +16,7 @@ import torch
 
 from . import interrupts, piece_size
 from .attachments import Attachments
+from .interrupts import InterruptibleThread
 from .piece import Piece
 from .probes import user_ranges
 from .reasons import Abandoned
@@ -36,6 +36,7 @@ class Cuttable(Protocol):
     def is_in_layer(self) -> bool: ...
     def cut(self, has_shapes: bool) -> None: ...
     def abandon(self, reason: Abandoned) -> None: ...
+    def drop_events(self) -> None: ...
 
 
 class Cuts:
@@ -55,10 +56,12 @@ class Cuts:
         self._familiar_until = time.process_time_ns() + 2 * familiar_ns
         self._limit = piece_size.MOST_EVENTS if familiar_ns else piece_size.USUAL_EVENTS
         self._calls_at_last_look = 0
-        self._is_on_main_thread = threading.current_thread() is threading.main_thread()
+        self._own_thread = InterruptibleThread()
+        self._in_custom_backward: list[InterruptibleThread] = []  # An accelerator's backward has its own thread.
         self._read_in_pass = 0  # Events, since the last cut between two passes.
         self._calls = 0  # Of layers, in this piece.
         self._first_node, self._nodes = private.get_sequence_nr(), 0
+        self._first_node_of_piece = self._first_node
         self._backward_events = 0  # Expected in this piece.
         self._transforms = 0  # Of torch.func, that are running.
         self._is_after_backward = False  # And before any further layer.
@@ -78,6 +81,7 @@ class Cuts:
         """Takes in the true size of the piece."""
         self._read_in_pass = 0 if self._is_after_backward and self.had_backward else self._read_in_pass + events
         self._calls = self._backward_events = 0
+        self._first_node_of_piece = self._private.get_sequence_nr()
         self.had_backward = False
 
     def between_passes(self) -> None:
@@ -90,7 +94,7 @@ class Cuts:
         if (piece := self._capture.piece) is None:
             return
         self._calls += 1
-        piece.size.bare_events = 0
+        piece.size.layer_begins()
         if self._is_after_backward and self._private.current_graph_task_id() == -1:
             self.between_passes()
             self._is_after_backward = False
@@ -115,6 +119,36 @@ class Cuts:
         self._backward_events += expected
         self._is_after_backward = self.had_backward = True
 
+    def after_backward(self) -> None:
+        """A backward pass has ended. If the sample was given up in there, autograd has revived the recording."""
+        self._capture.drop_events()
+
+    def before_custom_backward(self) -> None:
+        """The backward of a custom autograd function is about to run, on any thread. It may be a long loop."""
+        self._capture.drop_events()
+        self._in_custom_backward.append(InterruptibleThread())
+
+    def after_custom_backward(self) -> None:
+        """It has ended."""
+        del self._in_custom_backward[-1:]
+
+    def drop_events_on_own_thread(self) -> None:
+        """Has the step's thread stop recording, for a sample that another thread has given up."""
+
+        def drop(frame: FrameType | None) -> None:
+            if not interrupts.is_inside_profiler(frame):
+                self._capture.drop_events()
+
+        self._own_thread.call_soon(self._capture.attachments.guard(drop, may_raise=False))
+
+    def give_up_if_too_large(self) -> None:
+        """The piece is about to be read. One call that we could not interrupt, as of an RNN, may have filled it."""
+        capture = self._capture
+        if capture.is_recording and capture.is_on_own_thread and capture.piece is not None:
+            nodes = self._private.get_sequence_nr() - self._first_node_of_piece
+            if capture.piece.size.is_too_large_to_read(nodes):
+                capture.abandon(Abandoned.UNCUTTABLE)
+
     def transform_begins(self) -> None:
         """Recorded shapes would keep every temporary of a torch.func transform alive, so its piece has none."""
         if self._capture.is_recording and self._private.profiler_enabled():
@@ -131,15 +165,16 @@ class Cuts:
 
     def on_look(self, piece: Piece, function: str | None) -> None:
         """Called every few milliseconds from the watching thread, with the function that the step is running."""
-        is_in_engine = function in (None, "_engine_run_backward")
+        *_, thread = self._own_thread, *self._in_custom_backward
+        is_in_engine = function in (None, "_engine_run_backward") and thread is self._own_thread
         calls, self._calls_at_last_look = self._calls_at_last_look, self._calls
         if (is_in_engine or calls != self._calls) and time.process_time_ns() < self._familiar_until:
             piece.size.skip()
             return
         piece.size.look(not is_in_engine and not self._capture.attachments.is_in_compiled_code)
         has_no_layers = piece.size.bare_events > min(self._limit, piece_size.USUAL_EVENTS) // 4
-        if has_no_layers and piece.size.events > self._limit and self._is_on_main_thread:
-            interrupts.call_on_main_thread(self._capture.attachments.guard(self._interrupt, may_raise=False))
+        if has_no_layers and piece.size.events > self._limit:
+            thread.call_soon(self._capture.attachments.guard(self._interrupt, may_raise=False))
 
     def _interrupt(self, frame: FrameType | None) -> None:
         piece = self._capture.piece
@@ -151,9 +186,6 @@ class Cuts:
     def _cut_or_give_up(self, frame: FrameType | None, least_events: int) -> None:
         if not self._cut(frame) and least_events > piece_size.MOST_EVENTS / 2:
             self._capture.abandon(Abandoned.UNCUTTABLE)
-            if self._private.current_graph_task_id() != -1:
-                # The profiler has to go on. This silences it for the rest of the backward node.
-                self._private.enable_record_function(False)
 
     def _estimate(self) -> int:
         piece = self._capture.piece
@@ -171,7 +203,9 @@ class Cuts:
             return False
         if is_optional and capture.is_in_layer and _has_collectives_on_threads():
             return False
-        capture.cut(has_shapes=not self._transforms)
+        self.give_up_if_too_large()
+        if capture.is_recording:
+            capture.cut(has_shapes=not self._transforms)
         return True
 
 

@@ -19,6 +19,8 @@ EVENTS_PER_NODE = 14  # What the backward pass of a step has, for each node that
 EVENTS_PER_CALL = 8  # The least that a call of a layer has.
 _BYTES_PER_EVENT, _LEAST_NS_PER_EVENT = 380, 400
 _LOOK_EVERY_NS = 10**7
+_MOST_TO_READ = 250_000  # Events.
+_FORWARD_EVENTS_PER_NODE, _FEW_NODES = 5, 100
 
 
 class SizeWatch:
@@ -27,8 +29,21 @@ class SizeWatch:
     def __init__(self) -> None:
         self.events = 0
         self.bare_events = 0  # Of those, what came steadily since the last layer call, as from a loop of operators.
+        self._steady_bytes = self._longest_steady_bytes = 0  # The same by malloc's count, which big tensors leave out.
         self._looked_at = process_time_ns() - _LOOK_EVERY_NS // 2
         self._sizes: tuple[int, int] | None = None
+
+    def layer_begins(self) -> None:
+        """Takes in a call of a layer, before which the piece could have been cut."""
+        self.bare_events = self._steady_bytes = 0
+
+    def is_too_large_to_read(self, nodes: int) -> bool:
+        """Returns whether stopping torch's profiler would take over 1 GiB. `nodes` is how many autograd has made.
+
+        What operators save for backward fills the heap as their events do, so the heap counts only with few nodes.
+        """
+        by_heap = self._longest_steady_bytes // _BYTES_PER_EVENT if nodes < _FEW_NODES else 0
+        return max(nodes * _FORWARD_EVENTS_PER_NODE, by_heap) > _MOST_TO_READ
 
     def skip(self) -> None:
         """Leaves the time since the last look out of the estimate."""
@@ -45,4 +60,7 @@ class SizeWatch:
             by_time = elapsed // _LEAST_NS_PER_EVENT
             self.events += min(by_heap, by_time)
             # What grew faster than events can, or at a stroke, was a tensor.
-            self.bare_events += by_heap if is_in_python and by_heap <= by_time else 0
+            if is_in_python and by_heap <= by_time:
+                self.bare_events += by_heap
+                self._steady_bytes += self._sizes[1] - before[1]
+                self._longest_steady_bytes = max(self._longest_steady_bytes, self._steady_bytes)

@@ -30,12 +30,18 @@ FEATURES = {
         _in("torch._C", "_current_graph_task_id _autograd._get_sequence_nr _autograd._profiler_enabled")
         | _in("torch._C", "_profiler._RecordFunctionFast _profiler._TensorMetadata _profiler.RecordScope.USER_SCOPE")
         | _in("torch._C", "_profiler._EventType.Kineto _autograd._ProfilerResult.experimental_event_tree")
-        | _in("torch._C", "_autograd._enable_record_function _is_fwd_grad_enabled"),
+        | _in("torch._C", "_is_fwd_grad_enabled"),
     ),
     "light start": Feature(
         "samples cost more, and cuda_events=True cannot keep CUPTI off",
         _in("torch.autograd.profiler", "profile._prepare_trace profile._start_trace")
         | _in("torch._C", "_disabled_torch_function_impl"),
+    ),
+    "dropping events": Feature(
+        "a sample that is given up may go on recording, and take much memory",
+        _in("torch._C._autograd", "_disable_profiler_legacy _ProfilerDisableOptions _clear_callbacks")
+        | _in("torch._C._autograd", "_profiler_enabled")
+        | _in("torch.autograd.profiler", "profile._start_trace"),
     ),
     "other profilers": Feature(
         "another profiler that starts or warms up during a sample may lose its trace",
@@ -48,7 +54,7 @@ FEATURES = {
     ),
     "backward passes": Feature(
         "the size of a backward pass is not checked before it is recorded",
-        _in("torch.autograd", "_engine_run_backward"),
+        _in("torch.autograd", "_engine_run_backward function.BackwardCFunction"),
     ),
     "graph capture": Feature("a sample can disturb the capture of a CUDA graph", {}),
     "own operators": Feature(

@@ -15,6 +15,7 @@ from torch.autograd import profiler
 from .names import look_up
 
 _LIGHT_START = "light start"
+DROPPING = "dropping events"
 # torch warns that it cannot find the events which Kineto was told to drop.
 _NOT_IN_KINETO = ("ignore", re.compile("Failed to recover relationship between all profiler"), UserWarning, None, 0)
 
@@ -39,6 +40,7 @@ class TorchProfiler:
         # On leaving, torch would synchronize the current device, which need not be ours. We have done that by then.
         self._profile.use_device = None
         self._call: Callable[..., object] = lambda function, _: function()
+        self._drops = 0
         with _kineto_silenced():
             if with_kernels or not self._start_without_kineto(disable):
                 self._profile.__enter__()
@@ -61,8 +63,26 @@ class TorchProfiler:
         self._call = private.disabled_torch_function_impl
         return True
 
+    def drop_events(self) -> None:
+        """Records no more on this thread, and has `stop` return no events. Reading them takes ten times their memory.
+
+        Inside a backward pass this lasts until the node ends, as autograd then puts the thread's settings back.
+        """
+        private = look_up(DROPPING)
+        if private.profiler_enabled():
+            # This takes any kind of profiler off its thread, and is the only call that does not read the events.
+            private.disable_profiler_legacy(private.ProfilerDisableOptions(True, False))
+            self._drops += 1
+
     def stop(self) -> Any:
         """Ends the recording, and returns torch's results."""
+        if self._drops:
+            private = look_up(DROPPING)
+            self.drop_events()
+            if self._drops > 1:
+                # Autograd has put back a callback whose handle torch no longer has. It would double later events.
+                private.clear_callbacks()
+            private.start_trace(self._profile)  # Kineto is still tracing, and only the end of a recording stops it.
         # Not through `catch_warnings`, after which Python repeats every warning that it has shown.
         filters: Any = warnings.filters
         filters.insert(0, _NOT_IN_KINETO)

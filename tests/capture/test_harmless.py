@@ -3,6 +3,7 @@
 import json
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -11,8 +12,9 @@ from torch import nn
 
 from lightning_layerprof import load
 from tests.launching import LOOPBACK, TORCHRUN
-from tests.support import named, own, record, succeeds
+from tests.support import InBackward, loop_while_recorded, named, own, record, succeeds
 
+LONG_CALL = "one call had too many operators to record within 1 GiB"
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="limits a process's memory as Linux does")
 
 
@@ -36,7 +38,11 @@ def test_gradient_accumulation_gives_a_full_sample_in_little_memory():
     ("case", "size", "limit_mib", "reason"),
     [
         ("bare_operators", 900_000, 400, "it had too many events"),
-        ("inside_a_function", 900_000, 1024, "one call had too many operators to record within 1 GiB"),
+        ("off_the_main_thread", 900_000, 400, "it had too many events"),
+        ("inside_a_function", 900_000, 400, LONG_CALL),
+        ("inside_backward", 900_000, 400, LONG_CALL),
+        ("many_backwards", 900_000, 400, LONG_CALL),
+        ("inside_an_operator", 450_000, 1024, LONG_CALL),
         ("long_graph", 20_000, 400, "its backward pass is too large to record within 1 GiB"),
         ("per_sample_gradients", 20, 400, None),
     ],
@@ -45,6 +51,33 @@ def test_a_step_that_cannot_be_recorded_whole_trains_on(case, size, limit_mib, r
     found = large_step(case, size, limit_mib)
     assert found["skipped"] == [reason] * bool(reason)
     assert found["grown_mib"] < limit_mib
+
+
+@pytest.mark.parametrize("is_on_main_thread", [True, False])
+def test_a_recording_that_was_dropped_in_backward_leaves_nothing_behind(is_on_main_thread):
+    def train():
+        model = nn.Linear(2, 3)
+        loops = iter([list, loop_while_recorded, list])
+        with pytest.warns(UserWarning, match=LONG_CALL):
+            result = record(model, lambda: InBackward.apply(model(torch.ones(5, 2)), next(loops)).sum(), samples=2)
+        with torch.profiler.profile() as theirs:
+            torch.empty(1)
+        return result, [event.name for event in theirs.events()], sys.gettrace()
+
+    result, their_events, trace_function = train() if is_on_main_thread else ThreadPoolExecutor().submit(train).result()
+    assert (result._data.run.skipped, result.total("forward_macs")) == (((1, LONG_CALL),), 30)
+    assert (their_events, trace_function) == (["aten::empty"], None)
+
+
+def test_a_sample_that_another_thread_gives_up_stops_recording():
+    model = nn.Linear(2, 2)
+
+    def loss():
+        on_another_thread(lambda: torch.utils.swap_tensors(torch.ones(1), torch.ones(1)), None)
+        loop_while_recorded()
+        return model(torch.ones(2)).sum()
+
+    assert record(model, loss, warmup=0)._data.run.skipped == ((0, "it swapped tensors"),)
 
 
 @linux_only

@@ -7,8 +7,21 @@ from torch.utils.checkpoint import checkpoint
 
 from lightning_layerprof import load
 from tests.standin.device.lightning import one_device
-from tests.standin.support import FIRST, LAST, MIDDLE, PHASES, Chain, adds_up, fit_on_device, ns, passes, planted, work
-from tests.support import every_step, fit, loader, own, succeeds, trainer_with
+from tests.standin.support import (
+    FIRST,
+    LAST,
+    MIDDLE,
+    PHASES,
+    Chain,
+    adds_up,
+    batch,
+    fit_on_device,
+    ns,
+    passes,
+    planted,
+    work,
+)
+from tests.support import InBackward, every_step, fit, loader, loop_while_recorded, own, record, succeeds, trainer_with
 
 
 def macs(profile):
@@ -177,3 +190,11 @@ def test_two_ranks():
         assert found["middle"]["device"] == f"standin:{rank}"
         # Six gradients go into the bucket and come back, and the bucket is divided and reduced.
         assert ns(found["(communication)"]["device_ms"]) == 14_000
+
+
+def test_a_long_loop_on_the_backward_thread_is_not_recorded_without_bound():
+    model, loops = Chain().to("standin"), iter([list, loop_while_recorded, list])
+    with pytest.warns(UserWarning, match="one call had too many operators"):
+        result = record(model, lambda: InBackward.apply(model(batch()), next(loops)).sum(), samples=2)
+    assert result.steps == [2]
+    assert work(result)["middle", "backward"] == planted(3, 2 * MIDDLE)
