@@ -273,6 +273,15 @@ class TimeSource(enum.Enum):
     FAKE = enum.auto()  # Fake tensors, which unlike the meta device's have their memory followed.
 
 
+class RecordingCosts(NamedTuple):
+    """Estimates of what a recording adds to the host's time."""
+
+    event_ns: int = 0  # For each event that torch records.
+    # Of our wrapper around one layer call, while its code is in the processor's caches.
+    timed_wrapper_ns: int = 0  # The part that it measures itself.
+    untimed_wrapper_ns: int = 0
+
+
 @dataclass
 class DeviceWork:
     """What an accelerator did during a recording."""
@@ -314,7 +323,7 @@ class Recording:
     has_arguments: bool = True  # False if the operators' shapes, or their other arguments, were not recorded.
     has_lost_operators: bool = False  # Some could not be read from a trace, and any step may lack them.
     has_all_operators: bool = False  # Also those below an operator that is counted whole, with their operands.
-    event_cost_ns: int = 0
+    costs: RecordingCosts = field(default_factory=RecordingCosts)
     device_work: DeviceWork = field(default_factory=DeviceWork)
     transfers: list[Interval] = field(default_factory=list)
     ticks: list[Tick] = field(default_factory=list)

@@ -27,7 +27,19 @@ class Scope:
 class Cell:
     """The costs of one operator, in one phase, at one site."""
 
-    __slots__ = (*MEASURES, "dtype", "events", "flags", "labels", "op", "own_ns", "phase", "shares", "site")
+    __slots__ = (
+        *MEASURES,
+        "dtype",
+        "estimated_ns",
+        "events",
+        "flags",
+        "labels",
+        "op",
+        "own_ns",
+        "phase",
+        "shares",
+        "site",
+    )
 
     def __init__(self, site: Site, phase: int, op: str, labels: Labels) -> None:
         self.site = site
@@ -36,7 +48,8 @@ class Cell:
         self.labels = labels
         self.calls = self.ns = self.host_ns = self.device_ns = self.syncs = self.launches = 0
         self.macs = self.flops = self.fp32_macs = self.read = self.written = self.flags = self.dtype = 0
-        self.events = self.own_ns = 0  # The profiler's own part of `host_ns`.
+        self.events = 0
+        self.own_ns = self.estimated_ns = 0  # The profiler's own parts of `host_ns`: measured, and estimated.
         self.shares: Sequence[tuple[Cell, int]] = ()  # The cells that divide its costs, with their weights.
 
 

@@ -64,6 +64,15 @@ class Launch(NamedTuple):
     expects_kernel: bool
 
 
+class WrappedCall(NamedTuple):
+    """A layer's call, the cell that made it, and the time that our wrapper measured as its own."""
+
+    site: Site
+    phase: int
+    caller: Cell
+    wrapper_ns: int
+
+
 class _OuterPhase(NamedTuple):
     """What applied before a range of some phase began."""
 
@@ -104,6 +113,7 @@ class Walk:
         self.moves: list[Move] = []
         self.memory_events: list[MemoryEvent] = []
         self.backward_starts: list[int] = []
+        self.wrapped_calls: list[WrappedCall] = []
         self.launches: dict[int, Launch] = {}
         self.label_calls: Counter[str] = Counter()
         self.saw_data = self.has_bare_kernels = False
@@ -276,9 +286,11 @@ class Walk:
         elif call.sequences:
             self.sites.mark(span.thread, call.sequences[1], site)
         if call.outer_ns:
+            caller = site.cell(self._ambient if phase == AMBIENT else phase)
+            self.wrapped_calls.append(WrappedCall(inner, inner_phase, caller, call.outer_ns - call.inner_ns))
             length = min(max(span.end - span.start, call.inner_ns), call.outer_ns)
             inner.cell(inner_phase).own_ns += length - call.inner_ns
-            site.cell(self._ambient if phase == AMBIENT else phase).own_ns += call.outer_ns - length
+            caller.own_ns += call.outer_ns - length
 
     def _node(self, span: Span[int | None], site: Site, phase: int) -> None:
         if not self.progress.in_backward:

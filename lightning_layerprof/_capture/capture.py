@@ -289,7 +289,7 @@ class Capture:
         attachments.while_profiling.put_back()
         piece.warm_up()
         if self._calibration is not None and is_first:
-            self._calibration.run_recorded(self.marks)
+            self._calibration.run_recorded(self.marks, self._private, attachments.guard)
         self.state = State.RECORDING
         piece.start_watching(self._outside_frames, partial(self._cuts.on_look, piece))
         return piece
@@ -324,7 +324,7 @@ class Capture:
         self.events += snapshot.events
         self._cuts.piece_ended(snapshot.events)
         if self._calibration is not None:
-            snapshot.recording.event_cost_ns = self._calibration.event_cost_ns(reader.operators.marked)
+            snapshot.recording.costs = self._calibration.costs(reader.operators.marked)
         return snapshot
 
     def _new_recording(self, piece: Piece) -> Recording:

@@ -17,6 +17,7 @@ from torch import nn
 from .._data.records import OUTPUT
 from .._events import LAYER, OWN, Call
 from .._torch import dynamo
+from .._torch.guard import CallbackGuard
 from .._torch.modules import without_compile_wrapper
 from .._torch.nested import shapes_of, tensors_in
 from .._torch.tensors import PLAIN_TENSORS
@@ -73,8 +74,12 @@ class LayerCalls:
 
     def attach(self, attachments: Attachments) -> None:
         """Puts the wrapper on. It comes off with the attachments."""
-        original, is_compiling = nn.Module.__call__, torch.compiler.is_dynamo_compiling
-        enter, leave = attachments.guard(self._enter), attachments.guard(self._leave)
+        wrapper = self.wrapped(nn.Module.__call__, attachments.guard)
+        attachments.hidden_from_dynamo.replace(nn.Module, "__call__", wrapper)
+
+    def wrapped(self, original: Callable[..., Any], guard: CallbackGuard) -> Callable[..., Any]:
+        """Returns the wrapper around `original`, which takes a module and its arguments."""
+        enter, leave, is_compiling = guard(self._enter), guard(self._leave), torch.compiler.is_dynamo_compiling
 
         # A model that is compiled during the step holds on to this function.
         @dynamo.never_compiled
@@ -99,7 +104,7 @@ class LayerCalls:
             return output
 
         self.attached = True
-        attachments.hidden_from_dynamo.replace(nn.Module, "__call__", call_layer)
+        return call_layer
 
     def detach(self) -> None:
         """Lets every call pass, as someone may have kept the wrapper."""

@@ -80,9 +80,11 @@ class LineWatch:
                 place = self._place_of(frame := sys._current_frames().get(self._watched))
                 function, frame = frame and frame.f_code.co_name, None
             self._on_look(function)
+            held_ns = perf_counter_ns() - woke
             if place is not None and len(self._ticks) < _MOST_TICKS:
-                self._ticks.append(Tick(woke, *place, perf_counter_ns() - woke))
-            pause = min(max((perf_counter_ns() - began) / 50e9, _SHORTEST_PAUSE_S), _LONGEST_PAUSE_S)
+                self._ticks.append(Tick(woke, *place, held_ns))
+            # Taking the interpreter's lock costs the step more than we can measure, so slow looks are spaced out.
+            pause = min(max((woke - began) / 50e9, 50e-9 * held_ns, _SHORTEST_PAUSE_S), _LONGEST_PAUSE_S)
 
     def _place_of(self, frame: FrameType | None) -> tuple[str, str] | None:
         """Returns the line and function of the innermost frame that is the user's, or else of the nearest to that."""

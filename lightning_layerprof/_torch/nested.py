@@ -24,7 +24,10 @@ def tensors_in(value: object, found: list[torch.Tensor] | None = None, depth: in
             found.append(value)
     elif depth < _MAX_DEPTH:
         for item in _items(value)[:_MAX_ITEMS]:
-            tensors_in(item, found, depth + 1)
+            if type(item) is torch.Tensor and len(found) < _MAX_TENSORS:  # The usual case, without a further call.
+                found.append(item)
+            elif item is not None:
+                tensors_in(item, found, depth + 1)
     return found
 
 
@@ -51,7 +54,7 @@ def _nested_shape(tensor: torch.Tensor) -> tuple[int, ...]:
 
 
 def _items(value: object) -> list[object] | tuple[object, ...]:
-    if isinstance(value, tuple | list):
+    if isinstance(value, (tuple, list)):
         return value
     # Only what is stored: another mapping's lookup is the user's code, which may do anything.
     stored = value.data if isinstance(value, UserDict) else value

@@ -1,7 +1,17 @@
 """Our own time on the host is not the device's idle time. The spans are hand-built, in ms, in a step of 100."""
 
 from lightning_layerprof._data.records import DATA, FORWARD, Layer, Model
-from lightning_layerprof._events import LAUNCH, OP, OWN, PHASE, Kernel, PhaseRange, Recording, TimeSource
+from lightning_layerprof._events import (
+    LAUNCH,
+    OP,
+    OWN,
+    PHASE,
+    Kernel,
+    PhaseRange,
+    Recording,
+    RecordingCosts,
+    TimeSource,
+)
 from tests.attribution.test_overhead import MS, span
 from tests.synthetic import profile_of
 
@@ -15,7 +25,9 @@ def operator(start, end, call="cudaLaunchKernel", inner_events=0):
 
 def step(spans, kernels, event_cost_ms=0):
     model, window = Model((Layer("", "Module", -1),), ()), span(PHASE, 0, 100, detail=PhaseRange(FORWARD))
-    recording = Recording(model, window[0], spans, "cuda:0", TimeSource.KERNELS, event_cost_ns=event_cost_ms * MS)
+    recording = Recording(
+        model, window[0], spans, "cuda:0", TimeSource.KERNELS, costs=RecordingCosts(event_cost_ms * MS)
+    )
     recording.device_work.kernels = [Kernel("tanh", start * MS, end * MS, start) for start, end in kernels]
     result = profile_of(recording)
     return {column: result.total(f"{column}_ms") for column in ("idle", "data", "total")}
