@@ -27,6 +27,7 @@ from . import (
 PARTS = {
     "cost": overhead.sample_cost,
     "host-bound": host_bound.sample_cost,
+    "auto": host_bound.automatic,
     "budget": host_bound.budget,
     "memory": host_bound.memory,
     "large-steps": large_steps.growth,

@@ -3,6 +3,7 @@
 import gc
 import statistics
 import time
+from collections import Counter
 from dataclasses import replace
 from itertools import chain, compress
 from operator import attrgetter, not_
@@ -117,6 +118,44 @@ def budget(device, _rounds, share=0.03, steps=1500):
     print_table(
         "A budget on the narrow Llama", ["max_overhead", "Later samples", "Measured", 'total("overhead")'], [row]
     )
+
+
+class TimedProfiler(LayerProfiler):
+    """Adds up the time of all the calls that each step makes into the profiler."""
+
+    def on_train_start(self, trainer, module):
+        super().on_train_start(trainer, module)
+        self.seconds, loop = Counter(), trainer.fit_loop.epoch_loop
+
+        def with_timer(function):
+            def call(*arguments):
+                began = time.perf_counter()
+                function(*arguments)
+                self.seconds[loop._batches_that_stepped] += time.perf_counter() - began
+
+            return call
+
+        loop._on_before_fetch, loop._on_after_fetch = map(with_timer, (loop._on_before_fetch, loop._on_after_fetch))
+        self.on_train_batch_start = with_timer(self.on_train_batch_start)
+        self.on_train_batch_end = with_timer(self.on_train_batch_end)
+
+
+def automatic(device, _rounds, minutes=5):
+    """The default's whole overhead: the extra time around each sample, and our time in all the other steps."""
+    rows = []
+    for name, build in HOST_BOUND.items():
+        stopwatch, ours = Stopwatch(device, 10**6), TimedProfiler(summary=False)
+        fit(build(device), device, stopwatch, [ours], fused=True, max_time={"minutes": minutes})
+        steps, sampled = range(1, len(stopwatch.edges)), {sample.step for sample in ours.profile._data.samples}
+        around = sampled | {step + 1 for step in sampled}
+        typical = statistics.median(map(stopwatch.seconds, steps))
+        in_samples = sum(stopwatch.seconds(step) - typical for step in steps if step in around)
+        in_others = sum(ours.seconds[step] for step in steps if step not in around)
+        whole = stopwatch.edges[-1] - stopwatch.edges[0]
+        shares = in_samples / whole, in_others / whole, (in_samples + in_others) / whole, ours.profile.total("overhead")
+        rows.append([name, f"{len(steps):,}", len(sampled), *(f"{share:.2%}" for share in shares)])
+    headings = ["Workload", "Steps", "Samples", "In samples", "In other steps", "Together", 'total("overhead")']
+    print_table(f"The overhead of the default in a run of {minutes} minutes", headings, rows)
 
 
 def gru_cell(device):

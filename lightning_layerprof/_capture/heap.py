@@ -50,13 +50,14 @@ def process_bytes() -> int:
     return psutil.Process().memory_info().rss
 
 
-def sizes() -> tuple[int, int]:
-    """Returns the bytes of the whole process, and those that malloc has handed out, or 0 if it does not tell.
+def malloc_bytes() -> int:
+    """Returns the bytes that glibc's malloc has handed out, or 0 if it does not tell.
 
-    Either can miss growth: the first while free memory is reused, and the second under another allocator.
+    This shows growth while free memory is reused, which the size of the process does not. It goes through all free
+    blocks, which can take milliseconds.
     """
     usage = _glibc().mallinfo2() if hasattr(_glibc(), "mallinfo2") else _Usage()
-    return process_bytes(), usage.uordblks + usage.hblkhd
+    return int(usage.uordblks + usage.hblkhd)
 
 
 def trim_after(events: int) -> None:

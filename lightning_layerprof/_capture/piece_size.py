@@ -53,7 +53,7 @@ class SizeWatch:
         """Brings the estimate up to date. `is_in_python` is False inside autograd's engine and in compiled code."""
         if (elapsed := process_time_ns() - self._looked_at) < _LOOK_EVERY_NS:
             return
-        before, self._sizes = self._sizes, heap.sizes()
+        before, self._sizes = self._sizes, (heap.process_bytes(), heap.malloc_bytes())
         self._looked_at += elapsed
         if before is not None:
             by_heap = max(0, *(now - then for now, then in zip(self._sizes, before, strict=True))) // _BYTES_PER_EVENT

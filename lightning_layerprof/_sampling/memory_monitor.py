@@ -18,6 +18,7 @@ from .training import Training
 
 _INTERVALS = (10, 200)  # Steps between readings. The second finds what grows only now and then, as in each epoch.
 _PROCESS_EVERY_NS = 5 * 10**6  # Reading its size takes 10 us, which would count in very short steps.
+_HEAP_FREE_NS, _HEAP_SHARE = 10**8, 0.001  # Reading the heap may take this long, and this share of the run as well.
 _STEPS_TO_SEE_CLEARING = 40  # After an epoch's start, the readings take this long to show that memory was freed.
 
 
@@ -47,6 +48,7 @@ class MemoryMonitor:
         self._watches = [LeakWatch(every, self._take_census) for every in _INTERVALS]
         self._process = psutil.Process()
         self._process_bytes, self._read_again_at = -1, 0
+        self._began, self._heap_ns = now(), 0
         self.level = 0  # At the last reading: the allocator's peak, or else the size of the process.
         self._steps = 0
         self._last_epoch_start = -1
@@ -71,8 +73,9 @@ class MemoryMonitor:
 
     def look(self, step: int) -> None:
         """Reads the gauges. That may lead to a census, and to the warning."""
-        allocator, (process_bytes, heap_bytes) = self._sampler.device.allocator(), heap.sizes()
-        levels = {**({DEVICE: allocator.allocated} if allocator else {}), HEAP: heap_bytes, PROCESS: process_bytes}
+        allocator = self._sampler.device.allocator()
+        levels = {DEVICE: allocator.allocated} if allocator else {}
+        levels |= {**self._read_heap(), PROCESS: self._process.memory_info().rss}
         for watch in self._watches:
             if self._steps % watch.every == 0:
                 watch.record(step, levels, may_begin=not any(each.gauge for each in self._watches))
@@ -100,6 +103,16 @@ class MemoryMonitor:
             left = next((each for each in now if each.key == holder.key), replace(holder, nbytes=0, graph_nodes=0))
             if 2 * left.nbytes <= holder.nbytes and 2 * left.graph_nodes <= holder.graph_nodes:
                 self._collection.describe(leak=None)
+
+    def _read_heap(self) -> dict[str, int]:
+        """Between short steps this would cost too much, so it is then done less often, unless the heap is growing."""
+        began = self._now()
+        is_needed = self._steps % _INTERVALS[-1] == 0 or any(watch.gauge == HEAP for watch in self._watches)
+        if not is_needed and self._heap_ns > _HEAP_FREE_NS + _HEAP_SHARE * (began - self._began):
+            return {}
+        nbytes = heap.malloc_bytes()
+        self._heap_ns += self._now() - began
+        return {HEAP: nbytes}
 
     def _take_census(self, gauge: str, step: int) -> Census | None:
         with self._errors.reporting("census", "count the live tensors"):
