@@ -19,6 +19,9 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, Dataset
 
 from lightning_layerprof import LayerProfiler
+from tests.standin import device as standin
+from tests.standin.device.build import why_unavailable
+from tests.standin.device.lightning import one_device
 
 from .measure import in_new_process, print_table
 
@@ -182,6 +185,45 @@ def large_optimizer(is_fixed):
     return Setup(Training(mlp(1024, 8), torch.optim.Adafactor if is_fixed else torch.optim.Adam), batches((2, 1024), 6))
 
 
+def on_standin(kernel_ns):
+    """Options for the simulated GPU of the tests, on which each kernel takes so long."""
+    standin.install()
+    standin.plant(kernel_ns=kernel_ns, ns_per_mac=0)
+    return one_device()
+
+
+def item_in_a_layer(is_fixed):
+    """Without the wait, the host prepares the next block while the device works on this one."""
+
+    def rescale(x):
+        largest = x.detach().abs().max()
+        scaled = x / (largest if is_fixed else largest.item())
+        time.sleep(0.004)
+        return scaled
+
+    model = nn.Sequential(*(nn.Sequential(mlp(16, 1), Function(rescale)) for _ in range(8)))
+    return Setup(Training(model.requires_grad_(False).append(nn.Linear(16, 1))), batches((4, 16)), on_standin(800_000))
+
+
+def logging_in_the_step(is_fixed):
+    def log(module, _):
+        if not is_fixed or module.global_step % 20 == 10:
+            time.sleep(0.04)
+
+    return Setup(Training(mlp(16), extra=log), batches((4, 16)), on_standin(500_000))
+
+
+def uneven_batches(is_fixed):
+    """Of 1,280 rows in each step, the second rank gets four fifths, or half."""
+
+    class Uneven(Training):
+        def training_step(self, batch):
+            return super().training_step(batch[: 640 if is_fixed else (256, 1024)[self.global_rank]])
+
+    options = {"devices": 2, "strategy": "ddp_fork", "use_distributed_sampler": False}
+    return Setup(Uneven(mlp()), batches((1024, 512)), options)
+
+
 class Case(NamedTuple):
     code: str
     change: str
@@ -202,6 +244,9 @@ CASES = (
     Case("optimizer-time", "fused=True", unfused_optimizer),
     Case("fp32-products", "plain fp32", other_precision),
     Case("validation-time", "validate a twelfth as often", much_validation),
+    Case("host-sync", "no .item(), on the simulated GPU", item_in_a_layer),
+    Case("device-idle", "log every 20th step, on the simulated GPU", logging_in_the_step),
+    Case("straggler", "equal batches on two CPU ranks", uneven_batches),
     Case("activation-memory", "checkpoint the blocks", large_activations),
     Case("optimizer-memory", "Adafactor", large_optimizer),
 )
@@ -215,7 +260,7 @@ def train(case, is_fixed, is_profiled, device):
     callbacks = [*options.get("callbacks", ()), *[profiler] * is_profiled]
     options = {"max_epochs": 1, "num_sanity_val_steps": 0, **quiet, **options, "callbacks": callbacks}
     torch.optim.SGD([torch.ones(1)])  # It imports much.
-    trainer = lightning.Trainer(accelerator=device, devices=1, **options)
+    trainer = lightning.Trainer(**{"accelerator": device, "devices": 1, **options})
     began = time.perf_counter()
     trainer.fit(module, data, validation)
     if not is_profiled:
@@ -236,6 +281,8 @@ def promised_share(message):
 
 def savings(device, _rounds):
     def row(case):
+        if "simulated" in case.change and (reason := why_unavailable()):
+            return [case.code, case.change, reason, "", ""]
         message, before = in_new_process(quietly, case, False, True, device)
         if message is None:
             return [case.code, case.change, "no finding", "", ""]

@@ -99,7 +99,9 @@ def _host_sync(run: Evidence) -> Iterator[Hit]:
     if run.on_gpu and np.nansum(syncs) > 0 and idle >= WORTH_SAVING * run.step_ms:
         layer = run.largest(syncs, "group")
         evidence = f"{run.named(layer)} waits for the GPU or copies to or from it {np.nanmax(syncs):,.0f} times a step."
-        yield run.hit(layer, f"{evidence} Look for .item(), .cpu(), boolean masks and tensors made on the CPU.", idle)
+        advice = "Look for .item(), .cpu(), boolean masks and tensors made on the CPU."
+        # Without the waits, the host works while the device does. That hides the shorter of the two.
+        yield run.hit(layer, f"{evidence} {advice}", min(idle, run.step_ms - idle))
 
 
 @rule("straggler")
