@@ -28,7 +28,7 @@ from lightning_layerprof._analysis.comparison import judge
 from .measure import in_new_process, print_table, training_step
 from .workloads import Workload
 
-SAMPLES, EVERY_N_STEPS = 15, 8
+SAMPLES, EVERY_N_STEPS = 15, 80
 PLANTED_SHARE = 0.3
 THRESHOLDS = (5, 10)
 SAME, ONE_LAYER, ALL_LAYERS = "the same code", "one layer slower", "all layers slower"

@@ -18,12 +18,17 @@ _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.lim
 
 
 def workload_ns() -> int:
-    """Returns the time of a small fixed workload. The fastest try counts, as another process may interrupt the rest."""
+    """Returns the time of a small fixed workload. The fastest try counts, as another process may interrupt the rest.
+
+    Half of it follows the clock rate alone. The other half is Python, which also slows when the core is shared with
+    another hardware thread. A training lies between the two.
+    """
 
     def one_try() -> int:
         began = perf_counter_ns()
-        for _ in range(16):
+        for _ in range(8):
             np.sqrt(_numbers, out=_numbers)
+        sorted(f"{number}." for number in range(400))
         return perf_counter_ns() - began
 
     return min(one_try() for _ in range(_TRIES))

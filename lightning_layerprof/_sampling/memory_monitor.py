@@ -17,7 +17,7 @@ from .sampler import Sampler
 from .training import Training
 
 _INTERVALS = (10, 200)  # Steps between readings. The second finds what grows only now and then, as in each epoch.
-_PROCESS_EVERY_NS = 5 * 10**6  # Reading its size takes 10 us, which would count in very short steps.
+_PROCESS_EVERY_NS = 250 * 10**6  # In cold caches, reading its size takes over 0.1 ms.
 _HEAP_FREE_NS, _HEAP_SHARE = 10**8, 0.001  # Reading the heap may take this long, and this share of the run as well.
 _STEPS_TO_SEE_CLEARING = 40  # After an epoch's start, the readings take this long to show that memory was freed.
 
@@ -58,8 +58,8 @@ class MemoryMonitor:
 
     def read(self) -> tuple[int, int, int]:
         """Returns the allocator's peak, its reserved bytes and the size of the process, with -1 for unknown."""
-        if (now := self._now()) >= self._read_again_at:
-            self._process_bytes, self._read_again_at = self._process.memory_info().rss, now + _PROCESS_EVERY_NS
+        if self._now() >= self._read_again_at:
+            self._read_process()
         allocator = self._sampler.device.allocator()
         self.level = allocator.peak if allocator else self._process_bytes
         return (allocator.peak, allocator.reserved, self._process_bytes) if allocator else (-1, -1, self._process_bytes)
@@ -75,7 +75,7 @@ class MemoryMonitor:
         """Reads the gauges. That may lead to a census, and to the warning."""
         allocator = self._sampler.device.allocator()
         levels = {DEVICE: allocator.allocated} if allocator else {}
-        levels |= {**self._read_heap(), PROCESS: self._process.memory_info().rss}
+        levels |= {**self._read_heap(), PROCESS: self._read_process()}
         for watch in self._watches:
             if self._steps % watch.every == 0:
                 watch.record(step, levels, may_begin=not any(each.gauge for each in self._watches))
@@ -103,6 +103,10 @@ class MemoryMonitor:
             left = next((each for each in now if each.key == holder.key), replace(holder, nbytes=0, graph_nodes=0))
             if 2 * left.nbytes <= holder.nbytes and 2 * left.graph_nodes <= holder.graph_nodes:
                 self._collection.describe(leak=None)
+
+    def _read_process(self) -> int:
+        self._process_bytes, self._read_again_at = self._process.memory_info().rss, self._now() + _PROCESS_EVERY_NS
+        return self._process_bytes
 
     def _read_heap(self) -> dict[str, int]:
         """Between short steps this would cost too much, so it is then done less often, unless the heap is growing."""

@@ -5,13 +5,17 @@ from __future__ import annotations
 import enum
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import NamedTuple
 
-from .._data.records import PROFILER, TRAIN, Shapes, batch_length
+from .._data.records import TRAIN, Shapes, batch_length
 from .options import AUTO, Options
 
 _AUTO_EVERY = 100
-_AUTO_BUDGET = 0.009  # A little under 1%, as the timer on the other steps costs something too.
+_AUTO_BUDGET = 0.009  # A little under 1%, as a sample also slows the step after it.
+_UNTIMED_PART = 0.5  # The timer cannot count the adapter's work, which takes about half as long again.
+_LEAST_FOR_SAMPLES = 0.25  # Of the budget. In very short steps the timer alone takes all of it.
 _LARGER = 1.05  # Times the largest batch that was sampled.
 _EXTRA_PER_SCHEDULED = 4
 _RETRY_AFTER = (1, 2, 3, 5, 8, 13)  # Steps. Uneven, so as not to stay out of step with gradient accumulation.
@@ -33,11 +37,16 @@ class Reason(enum.Enum):
         return self in (Reason.SLOW, Reason.LARGER)
 
 
-class SamplingPolicy:
-    """Decides from the options and the timer's accounts. It knows nothing of torch.
+class Accounts(NamedTuple):
+    """The run's time so far."""
 
-    Every `stage_ns` argument is the timer's accounts, up to date.
-    """
+    total_ns: int
+    profiler_ns: int
+    timer_ns: int = 0  # The part of the profiler's time that every step has, whether it is sampled or not.
+
+
+class SamplingPolicy:
+    """Decides from the options and the timer's accounts. It knows nothing of torch."""
 
     def __init__(self, options: Options) -> None:
         self._options = options
@@ -89,10 +98,13 @@ class SamplingPolicy:
         is_asked_for = stage == TRAIN and step in self._at_steps
         return self._budget is not None and self._taken[stage, Reason.DUE] > 0 and not is_asked_for
 
-    def is_affordable(self, stage_ns: Mapping[str, int]) -> bool:
+    def is_affordable(self, accounts: Accounts) -> bool:
         """Returns whether the run stays within its budget, if the next sample costs what the last one did."""
-        spent = stage_ns.get(PROFILER, 0) + self._cost_ns
-        return self._budget is None or spent <= self._budget * (sum(stage_ns.values()) + self._cost_ns)
+        if self._budget is None:
+            return True
+        allowed = self._budget * (accounts.total_ns + self._cost_ns)
+        for_samples = max(allowed - (1 + _UNTIMED_PART) * accounts.timer_ns, _LEAST_FOR_SAMPLES * allowed)
+        return accounts.profiler_ns - accounts.timer_ns + self._cost_ns <= for_samples
 
     def reason_off_schedule(self, step: int, is_stalled: bool, has_level_moved: bool = False) -> Reason | None:
         """Returns the reason to sample a training step that is not due, if there is one. `allows` has the last word."""
@@ -116,11 +128,12 @@ class SamplingPolicy:
         if self._every is None or stage not in self._largest:
             return False
         length, elements = self._largest[stage]
-        is_larger = batch_length(batch) > _LARGER * length or _elements(batch) > _LARGER * elements
+        new_length, new_elements = _size(batch)
+        is_larger = new_length > _LARGER * length or new_elements > _LARGER * elements
         # In a sorted dataset every batch is larger.
         return is_larger and self._has_room(Reason.LARGER, stage)
 
-    def allows(self, stage: str, reason: Reason, stage_ns: Mapping[str, int]) -> bool:
+    def allows(self, stage: str, reason: Reason, accounts: Accounts) -> bool:
         """Returns whether the budget allows a sample off the schedule.
 
         The automatic budget is for the long run, so it always allows a retry or a new phase, and the first for each
@@ -129,7 +142,7 @@ class SamplingPolicy:
         is_free = self._options.max_overhead is None and (
             reason in (Reason.RETRY, Reason.PHASE) or not self._taken[stage, reason]
         )
-        return is_free or self.is_affordable(stage_ns)
+        return is_free or self.is_affordable(accounts)
 
     def sample_began(self, stage: str, reason: Reason) -> None:
         """Takes in that a step is being recorded."""
@@ -144,8 +157,8 @@ class SamplingPolicy:
         """Takes in a recorded step: its longest batch if it gave a sample, and what it cost."""
         self._cost_ns = cost_ns
         if batch:
-            length, elements = self._largest.get(stage, (0, 0))
-            self._largest[stage] = max(length, batch_length(batch)), max(elements, _elements(batch))
+            length, elements = map(max, self._largest.get(stage, (0, 0)), _size(batch))
+            self._largest[stage] = length, elements
         retries = self._taken[TRAIN, Reason.RETRY]
         if needs_retry and self._every is not None and retries < len(_RETRY_AFTER):
             self._retry_at = step + _RETRY_AFTER[retries]
@@ -173,5 +186,7 @@ def _position_in(window: int, every: int) -> int:
     return window * (1 - every) % cycle
 
 
-def _elements(batch: Shapes) -> int:
-    return sum(abs(math.prod(shape)) for shape in batch)
+@lru_cache(maxsize=1024)
+def _size(batch: Shapes) -> tuple[int, int]:
+    """Returns a batch's length and its elements."""
+    return batch_length(batch), sum(abs(math.prod(shape)) for shape in batch)

@@ -220,10 +220,10 @@ class Run:
             self._watch.step_ended(step, opened is not None and opened.reason.is_extra)
         if self.timer.unsampled.slowdown is not None:
             self._report_slowdown(self.timer.unsampled.slowdown)
+        self.timer.count_own_time()
         if self._publisher.is_save_due():
-            self.timer.charge(PROFILER)
             self._publisher.save()
-            self.timer.charge_between_steps()
+        self.timer.charge_between_steps()
 
     @_guarded
     def discard_step(self, error: BaseException | None = None) -> None:
@@ -304,6 +304,7 @@ class Run:
     def _run(self, step: Step, reason: Reason | None = None) -> None:
         """Starts the step's time, and its recording if it has a sample or there is a reason for one."""
         timer = self.timer
+        timer.count_own_time()
         if reason is not None and self._training.has_other_profiler:
             self._sampler.report_abandoned(step, Abandoned.OTHER_PROFILER)
         elif self._sample is not None or (reason is not None and not self._sampler.has_given_up):
@@ -347,7 +348,7 @@ class Run:
             facts = replace(sample.facts, unprofiled_ns=unprofiled_ns or usual_ns, batch_elements=step.elements or None)
             self._keep(replace(sample, facts=facts), step, opened)
         self._drop_step()
-        timer.charge_between_steps()
+        timer.charge(PROFILER)
         needs_retry = sample is not None and sample.facts.skipped_update and self._collection.footprint is None
         cost_ns = timer.log.stage_ns[PROFILER] - self._spent_before_ns
         self._policy.sample_ended(step.stage, step.number, step.longest_batch if sample else (), cost_ns, needs_retry)

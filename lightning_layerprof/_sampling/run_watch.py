@@ -42,9 +42,9 @@ class RunWatch:
             self._note(self._time.record(step.number, step.ns))
             self._note(self._size.record(step.number, self._memory.level))
         if self._memory.is_due(step.number, bool(step.flags & EPOCHS_FIRST)):
-            self._timer.charge(PROFILER)
+            self._timer.count_own_time()  # A census is no part of it.
             self._memory.look(step.number)
-            self._timer.charge_between_steps()
+            self._timer.charge(PROFILER)
 
     def _note(self, phase: RunPhase | None, apart: int = _SAME_CHANGE) -> None:
         known = self._collection.run.phases

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
-from .._data.records import EPOCHS_FIRST, EXPECTED_SLOW, REST, SLOW, TRAIN, Shapes, batch_length
+from .._data.records import EPOCHS_FIRST, EXPECTED_SLOW, PROFILER, REST, SLOW, TRAIN, Shapes, batch_length
 from .._storage.step_log import StepLog
+from .policy import Accounts
 from .slow_steps import SlowStepDetector, UnsampledSteps
 
 _FIRST_OF_EPOCH = EPOCHS_FIRST | EXPECTED_SLOW
@@ -82,11 +82,18 @@ class StepTimer:
         self._wait: _Wait | None = None
         self._has_timed_training = False
         self._collecting_since = 0
+        self._own_ns = 0
 
-    def accounts(self) -> Mapping[str, int]:
-        """Returns the nanoseconds of each account so far."""
-        running = Counter({self._account: self._now() - self._since})
-        return self.log.stage_ns + running
+    def accounts(self) -> Accounts:
+        """Returns how the run's time has been spent so far."""
+        running, stage_ns = self._now() - self._since, self.log.stage_ns
+        profiler_ns = stage_ns[PROFILER] + running * (self._account == PROFILER)
+        return Accounts(stage_ns.total() + running, profiler_ns, self._own_ns)
+
+    def count_own_time(self) -> None:
+        """Counts the time since the last charge as the cost of timing a step, if it is on the profiler's account."""
+        if self._account == PROFILER:
+            self._own_ns += self.charge(PROFILER)
 
     def charge(self, account: str, at: int | None = None) -> int:
         """Charges the time from now, or from `at`, to `account`. Returns what the previous account has just got."""
@@ -113,6 +120,7 @@ class StepTimer:
             step.ns = step.ahead_ns = step.data_ns = wait.ns
             step.flags |= wait.flags
             self.move(wait.ns, self._account, stage)
+        self.charge(PROFILER)
         return step
 
     def run_step(self, step: Step) -> None:
@@ -163,7 +171,7 @@ class StepTimer:
             step.longest_batch = shapes
 
     def end_step(self, step: Step, at: int | None = None, was_recorded: bool = False) -> None:
-        """Logs the step, and marks it if it was slow.
+        """Logs the step, and marks it if it was slow. What follows is charged to the profiler.
 
         Args:
             step: The current step.
@@ -176,6 +184,7 @@ class StepTimer:
             queued_ns = max(0, queued_ns - (self._now() - at))
         if step.is_running:
             step.ns += self.charge_between_steps(at)
+        self.charge(PROFILER)
         self.step, lost = None, 0
         if step.stage == TRAIN:
             if not step.flags & EXPECTED_SLOW:

@@ -5,20 +5,21 @@ from collections import Counter
 import pytest
 
 from lightning_layerprof._sampling.options import Options
-from lightning_layerprof._sampling.policy import Reason, SamplingPolicy
+from lightning_layerprof._sampling.policy import Accounts, Reason, SamplingPolicy
 
 
-def run(steps, sample_cost, **options):
+def run(steps, sample_cost, timer_cost=0, **options):
     """Each step costs 1. Returns the steps that were sampled, and the share of the time that they took."""
     policy, accounts, sampled = SamplingPolicy(Options(**options)), Counter(), []
     policy.first_step = 0
     for step in range(steps):
-        if policy.is_due(step) and (not policy.is_optional("train", step) or policy.is_affordable(accounts)):
+        so_far = Accounts(accounts.total(), accounts["profiler"] + accounts["timer"], accounts["timer"])
+        if policy.is_due(step) and (not policy.is_optional("train", step) or policy.is_affordable(so_far)):
             policy.sample_began("train", Reason.DUE)
             policy.sample_ended("train", step, (), sample_cost, needs_retry=False)
             accounts["profiler"] += sample_cost
             sampled.append(step)
-        accounts["train"] += 1
+        accounts.update(train=1, timer=timer_cost)
     return sampled, accounts["profiler"] / accounts.total()
 
 
@@ -28,6 +29,11 @@ def test_the_default_samples_early_and_stays_within_one_percent(sample_cost):
     assert sampled[0] == 3
     assert len(sampled) <= 1000
     assert min(0.006, 0.009 * sample_cost) < overhead <= 0.01
+
+
+@pytest.mark.parametrize(("timer_cost", "share"), [(0.002, 0.009 - 1.5 * 0.002), (0.05, 0.009 / 4)])
+def test_samples_get_what_the_timer_leaves_but_never_nothing(timer_cost, share):
+    assert run(100_000, 5, timer_cost)[1] == pytest.approx(share, rel=0.03)
 
 
 def test_a_number_keeps_its_rate_whatever_a_sample_costs():

@@ -8,12 +8,14 @@ import numpy as np
 
 from ..._data.records import EXPECTED_SLOW, SAMPLED
 from ..analysis import Analysis
+from ..tables.cube import Array
 from ..tables.whole_run import typical_steps
 from .machine import speed_ratio
 
 LEAST_STEPS = 24
 ERROR = 0.08  # How far two runs of the same code may differ, once the machine is allowed for.
 _CYCLE = 12  # Most work that recurs every few steps comes round in 12.
+_FASTEST_SHARE = 0.1
 _ERROR_OF_MEAN = 1.25
 
 
@@ -48,9 +50,12 @@ class _Times(NamedTuple):
 
 def step_change(current: Analysis, baseline: Analysis) -> StepChange | None:
     """Returns the change, or None if a run has too few ordinary steps or no measure of its machine."""
-    new, old, machine = _times(current), _times(baseline), speed_ratio(current, baseline)
-    if new is None or old is None or machine is None:
+    later, earlier, machine = _ordinary_steps(current), _ordinary_steps(baseline), speed_ratio(current, baseline)
+    if later is None or earlier is None or machine is None:
         return None
+    # The longer the runs, the likelier it is that the machine left some steps alone. Both get the same share.
+    fastest_share = min(_FASTEST_SHARE, _CYCLE / min(len(later["ns"]), len(earlier["ns"])))
+    new, old = (_times(*side, fastest_share) for side in ((later, current), (earlier, baseline)))
     return StepChange(
         old.undisturbed_ms,
         new.undisturbed_ms / machine,
@@ -61,16 +66,25 @@ def step_change(current: Analysis, baseline: Analysis) -> StepChange | None:
     )
 
 
-def _times(analysis: Analysis) -> _Times | None:
+def _ordinary_steps(analysis: Analysis) -> dict[str, Array] | None:
     steps = typical_steps(analysis.whole.timing, analysis.stage)
     if "queued_ns" not in steps or (ordinary := steps["flags"] & (SAMPLED | EXPECTED_SLOW) == 0).sum() < LEAST_STEPS:
         return None
-    numbers, ns, queued, elements = (steps[name][ordinary] for name in ("step", "ns", "queued_ns", "elements"))
+    return {name: steps[name][ordinary] for name in ("step", "ns", "queued_ns", "elements")}
+
+
+def _times(steps: dict[str, Array], analysis: Analysis, fastest_share: float) -> _Times:
+    ns, elements, is_on_cpu = steps["ns"], steps["elements"], analysis.data.run.device == "cpu"
     # A wait for a core costs a step on a GPU nothing while kernels are queued.
-    ms = np.maximum(ns - np.maximum(queued, 0) * (analysis.data.run.device == "cpu"), ns / 10 + 1) / 1e6
+    ms = np.maximum(ns - np.maximum(steps["queued_ns"], 0) * is_on_cpu, ns / 10 + 1) / 1e6
     # A busy machine only ever adds time, so the fastest steps are the true ones. They are found among steps of one
     # position in the cycle and of about one size, so that neither rare work nor long batches drop out.
-    sizes_vary = bool(np.percentile(elements, 10) < np.percentile(elements, 90))
-    kinds = np.argsort(np.argsort(elements)) * _CYCLE // len(ms) if sizes_vary else numbers % _CYCLE
-    fastest = np.mean([np.percentile(ms[kinds == kind], 10, method="lower") for kind in np.unique(kinds)])
+    usual_size, large_size = np.percentile(elements, (10, 90))
+    sizes_vary = bool(usual_size < large_size)
+    kinds = np.argsort(np.argsort(elements)) * _CYCLE // len(ms) if sizes_vary else steps["step"] % _CYCLE
+    # The very fastest mean little if they have smaller batches, or if the host can run ahead of a GPU.
+    share = fastest_share if is_on_cpu and not sizes_vary else _FASTEST_SHARE
+    counts = sizes_vary | (elements >= usual_size)  # An epoch's last batch may be short.
+    by_kind = (ms[counts & (kinds == kind)] for kind in np.unique(kinds[counts]))
+    fastest = np.mean([np.quantile(times, share, method="lower") for times in by_kind])
     return _Times(float(fastest), float(np.median(ns)), float(ms.mean()), float(elements.mean()), sizes_vary)
