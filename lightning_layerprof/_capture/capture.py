@@ -24,7 +24,7 @@ from .._torch import dynamo
 from .._torch.names import CORE, look_up
 from .._torch.profiler import DROPPING, TorchProfiler
 from .._torch.tensors import OWN_OPERATORS
-from . import heap, interrupts, machine
+from . import heap, interrupts, machine, piece_size
 from .attachments import Attachments
 from .batches import Batches
 from .calibration import Calibration
@@ -389,8 +389,10 @@ class Capture:
         self.error = self.error or error
         self.abandon(Abandoned.FAILED)
 
-    def _on_layer(self, layer: int, inputs: list[torch.Tensor]) -> None:
+    def _on_layer(self, module: nn.Module, layer: int, inputs: list[torch.Tensor]) -> None:
         """A layer is about to be called."""
+        if piece_size.is_too_long_to_record(module, inputs):
+            self.abandon(Abandoned.UNCUTTABLE)
         self._cuts.before_layer()
         if not self.is_in_layer and self.is_recording and self._private.current_graph_task_id() == -1:
             self.batches.infer(layer, inputs)

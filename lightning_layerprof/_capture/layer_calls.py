@@ -48,7 +48,7 @@ class LayerCalls:
         private: torch's private names for recording.
         marks: Opens the ranges.
         stats: Gets each layer's outputs, if they are wanted.
-        before_call: Gets the layer and its input tensors. It may cut or abandon the recording.
+        before_call: Gets the module, its index and its input tensors. It may cut or abandon the recording.
         addresses: Returns the addresses of some tensors' storages.
     """
 
@@ -58,7 +58,7 @@ class LayerCalls:
         private: Any,
         marks: Marks,
         stats: TensorStats | None,
-        before_call: Callable[[int, list[torch.Tensor]], None],
+        before_call: Callable[[nn.Module, int, list[torch.Tensor]], None],
         addresses: Callable[[list[torch.Tensor]], list[int]] = _addresses,
     ) -> None:
         self._addresses = addresses
@@ -138,7 +138,7 @@ class LayerCalls:
             self.on_other_threads.add(layer)
             return None
         inputs = tensors_in(kwargs, tensors_in(args)) if kwargs else tensors_in(args)
-        self._before_call(layer, inputs)
+        self._before_call(module, layer, inputs)
         if not self.attached:
             return None
         first = self._private.get_sequence_nr()

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import argparse
 
+from rich.text import Text
+
 from .._analysis.comparison import judge
 from .._outputs.exports.changes import as_json, as_markdown
 from .._outputs.terminal.changes import Changes
@@ -44,6 +46,9 @@ def run(options: argparse.Namespace) -> int:
     verdicts = judge(grid, options.threshold, options.memory_threshold)
     if options.format == "text":
         emit(Changes(grid))
+        for verdict in verdicts:
+            if verdict.result == "passed":
+                emit(Text(f"passed: {verdict.message}"))
     else:
         write_utf8(_DOCUMENTS[options.format](grid, verdicts))
     for verdict in verdicts:

@@ -16,8 +16,9 @@ STEP_MS = 10_000  # So long that this process's real waits for a core do not cou
 
 
 @cache
-def run(work, machine=1.0):
-    result = with_times(train(96, lambda step, _: round(STEP_MS * work(step)), every_n_steps=24), forward=1)
+def run(work, machine=1.0, steps=96):
+    trained = train(steps, lambda step, _: round(STEP_MS * work(step)), every_n_steps=steps // 4)
+    result = with_times(trained, forward=1)
     facts = {"machine_ns": round(100_000 * machine), "cpu_percent": 100}
     samples = tuple(replace(each, facts=replace(each.facts, **facts)) for each in result._data.samples)
     return Profile(replace(result._data, samples=samples))
@@ -42,6 +43,13 @@ def steady(step):
 )
 def test_a_threshold_of_5_percent(work, machine, result):
     (verdict,) = judge(run(work, machine).compare(run(steady))._grid, 5, None)
+    assert verdict.result == result
+
+
+@pytest.mark.parametrize(("factor", "result"), [(1.08, "passed"), (1.2, "unknown")])
+def test_a_long_run_is_judged_by_its_few_undisturbed_steps_unless_the_rest_are_much_slower(factor, result):
+    mostly_slower = run(lambda step: 1 if 500 <= step < 530 else factor, steps=1200)
+    (verdict,) = judge(mostly_slower.compare(run(steady, steps=1200))._grid, 5, None)
     assert verdict.result == result
 
 

@@ -43,6 +43,7 @@ def test_gradient_accumulation_gives_a_full_sample_in_little_memory():
         ("inside_backward", 900_000, 400, LONG_CALL),
         ("many_backwards", 900_000, 400, LONG_CALL),
         ("inside_an_operator", 450_000, 1024, LONG_CALL),
+        ("inside_an_operator", 1_500_000, 400, LONG_CALL),
         ("long_graph", 20_000, 400, "its backward pass is too large to record within 1 GiB"),
         ("per_sample_gradients", 20, 400, None),
     ],

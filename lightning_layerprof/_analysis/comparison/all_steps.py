@@ -16,7 +16,7 @@ LEAST_STEPS = 24
 ERROR = 0.08  # How far two runs of the same code may differ, once the machine is allowed for.
 _CYCLE = 12  # Most work that recurs every few steps comes round in 12.
 _FASTEST_SHARE = 0.1
-_ERROR_OF_MEAN = 1.25
+_ERROR_OF_MEAN, _ERROR_OF_FAST = 1.25, 1.12
 
 
 class StepChange(NamedTuple):
@@ -42,6 +42,7 @@ class StepChange(NamedTuple):
 
 class _Times(NamedTuple):
     undisturbed_ms: float
+    fast_ms: float  # A tenth of the steps are faster.
     median_ms: float
     mean_ms: float
     elements: float
@@ -62,7 +63,8 @@ def step_change(current: Analysis, baseline: Analysis) -> StepChange | None:
         machine,
         new.median_ms / old.median_ms,
         new.elements / old.elements if new.sizes_vary and old.sizes_vary else 1,
-        new.mean_ms / new.undisturbed_ms > _ERROR_OF_MEAN * old.mean_ms / old.undisturbed_ms,
+        new.mean_ms / new.undisturbed_ms > _ERROR_OF_MEAN * old.mean_ms / old.undisturbed_ms
+        or new.fast_ms / new.undisturbed_ms > _ERROR_OF_FAST * old.fast_ms / old.undisturbed_ms,
     )
 
 
@@ -86,5 +88,7 @@ def _times(steps: dict[str, Array], analysis: Analysis, fastest_share: float) ->
     share = fastest_share if is_on_cpu and not sizes_vary else _FASTEST_SHARE
     counts = sizes_vary | (elements >= usual_size)  # An epoch's last batch may be short.
     by_kind = (ms[counts & (kinds == kind)] for kind in np.unique(kinds[counts]))
-    fastest = np.mean([np.quantile(times, share, method="lower") for times in by_kind])
-    return _Times(float(fastest), float(np.median(ns)), float(ms.mean()), float(elements.mean()), sizes_vary)
+    fastest, fast = np.mean([np.quantile(times, (share, _FASTEST_SHARE), method="lower") for times in by_kind], axis=0)
+    return _Times(
+        float(fastest), float(fast), float(np.median(ns)), float(ms.mean()), float(elements.mean()), sizes_vary
+    )

@@ -78,7 +78,9 @@ def _by_all_steps(found: StepChange, percent: float, slower_layers: tuple[str, .
         measured = f"the step measures {units.percent(found.change)} slower, which is within the noise of two runs"
         return Verdict("time", percent, "unknown", f"{measured}. {again}")
     if found.has_more_slow_steps:
-        return Verdict("time", percent, "unknown", f"most steps are as fast as before, but more are slow. {again}")
+        return Verdict(
+            "time", percent, "unknown", f"the fastest steps are as fast as before, but more are slow. {again}"
+        )
     reason = f"the step is not slower by more than {percent:g}%"
     if found.by_clock > 1 + allowed:
         reason += (
