@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import reduce
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,6 +22,13 @@ _VECTOR = 16  # Numbers, with AVX-512. Other CPUs have fewer, and need less.
 _LARGEST_NUMBER = 8  # Bytes. A third of all blocks are numbers that live for one operator.
 
 
+class _Kind(NamedTuple):
+    """Stretches of one kind call the same layers. Each stretch that calls none is a kind of its own."""
+
+    layers: frozenset[int]
+    number: int = 0
+
+
 class FootprintBuilder:
     """Keeps those stretches of a step that could hold the peak at some batch size.
 
@@ -36,8 +44,8 @@ class FootprintBuilder:
     def __init__(self, peak_to_beat: int, reads_ahead: bool) -> None:
         self._peak_to_beat, self._reads_ahead = peak_to_beat, reads_ahead
         self._operations: list[Operation] | None = []  # Of the open stretch so far, or None if some were not read.
-        self._kept: dict[Hashable, tuple[Stretch, list[Operation]]] = {}  # By kind, in order of time.
-        self._kinds: set[Hashable] = set()  # Of all stretches, kept or not.
+        self._kept: dict[_Kind, tuple[Stretch, list[Operation]]] = {}  # By kind, in order of time.
+        self._kinds: set[_Kind] = set()  # Of all stretches, kept or not.
 
     def add(self, ended: Stretch | None, read_flow: Callable[[], list[Operation]]) -> None:
         """Takes in any piece but the last, with the stretch that it has ended, if any."""
@@ -47,15 +55,15 @@ class FootprintBuilder:
             if earlier is not None and self._reads_ahead and held < _MOST_OPERATIONS:
                 self._operations = earlier + read_flow()
             return
-        # A stretch's kind is the set of layers that it calls. One that calls none gets a number of its own instead.
-        kind = frozenset(call.layer for call in ended.ledger.calls.values()) or len(self._kinds)
+        layers = frozenset(call.layer for call in ended.ledger.calls.values())
+        kind = _Kind(layers, 0 if layers else len(self._kinds))
         self._kinds.add(kind)
         if kind in self._kept:
             is_wanted = ended.peak_bytes > HIGHER * self._kept[kind][0].peak_bytes
         else:
             is_of_interest = self._reads_ahead or bool(self._kept) or ended.peak_bytes > HIGHER * self._peak_to_beat
-            without_layers = sum(len(operations) for its, (_, operations) in self._kept.items() if isinstance(its, int))
-            has_room = without_layers < _MOST_WITHOUT_LAYERS if isinstance(kind, int) else held < 2 * _MOST_OPERATIONS
+            without_layers = sum(len(operations) for its, (_, operations) in self._kept.items() if not its.layers)
+            has_room = held < 2 * _MOST_OPERATIONS if layers else without_layers < _MOST_WITHOUT_LAYERS
             is_wanted = is_of_interest and has_room
         if earlier is not None and is_wanted:
             self._kept.pop(kind, None)

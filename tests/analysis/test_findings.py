@@ -203,3 +203,14 @@ def test_the_summary_shows_the_top_three(capsys):
     result.show()
     printed = capsys.readouterr().out
     assert 0 < printed.index("input-bound: ") < printed.index("no-gradient: ")
+
+
+def test_host_sync_promises_no_more_than_the_kernels_can_hide():
+    trace = Trace()
+    trace.step(0, 0, 10_000)
+    trace.layer("Router_0", 0, 5000)
+    trace.op("aten::mm", 10, 50, [[8, 8], [8, 8]])
+    trace.launch(20, (100, 2100))
+    trace.launch(60, call="cudaStreamSynchronize")
+    (message,) = [each.message for each in trace.load().findings() if each.code == "host-sync"]
+    assert message.endswith("2.00 ms, 20% of the step.")

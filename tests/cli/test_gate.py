@@ -31,6 +31,7 @@ def test_one_sample_shows_whose_memory_grew(capsys):
     assert main(["compare", "a.json", "b.json", "--memory-threshold", "49"]) == 1
     assert capsys.readouterr().err.endswith("from 100 KiB to 150 KiB, rose by more than 49%: scratch\n")
     assert main(["compare", "a.json", "b.json", "--memory-threshold", "50"]) == 0
+    assert "passed: the memory peak, from 100 KiB to 150 KiB" in capsys.readouterr().out
     assert main(["compare", "b.json", "a.json", "--memory-threshold", "0"]) == 0
     # A regression outranks a check that could not be made.
     assert [main(["compare", "a.json", "b.json", "--threshold=5", f"--memory-threshold={p}"]) for p in (5, 99)] == [

@@ -5,12 +5,14 @@ import torch
 from torch import nn
 
 from lightning_layerprof import Profile
+from lightning_layerprof._capture import heap
 from lightning_layerprof._capture.capture import Capture
 from lightning_layerprof._data.records import CHECKPOINT
 from lightning_layerprof._sampling.engine import Engine
 from lightning_layerprof._sampling.options import Options
 from lightning_layerprof._sampling.sampler import Sampler
 from lightning_layerprof._sampling.training import Training
+from lightning_layerprof._storage.step_log import StepLog
 from tests.support import rows
 
 MS = 10**6
@@ -168,3 +170,22 @@ def test_a_long_run_takes_bounded_room_and_keeps_its_slow_steps(monkeypatch, tmp
     assert (tmp_path / "long.json").stat().st_size < 2**20
     assert rows(result, "stage")["train"]["count"] == 100_000
     assert sorted(row["step_ms"] for row in steps.values())[len(steps) // 2] == 11
+
+
+def test_the_timers_own_time_is_overhead_and_no_part_of_a_step(monkeypatch):
+    run, add = Run(monkeypatch, every_n_steps=None, at_steps=[0]), StepLog.add
+    monkeypatch.setattr(StepLog, "add", lambda *given: run.wait(10**4) or add(*given))
+    run.train([99 * 10**4] * 50)
+    assert run.steps.timer.accounts().timer_ns == 49 * 10**4 * MS  # That of the sampled step is the sample's.
+    result = run.finish()
+    assert set(result._data.timing.steps["ns"][1:]) == {99 * 10**4 * MS}
+    assert result.total("overhead") == pytest.approx(0.01, rel=0.01)
+
+
+def test_a_heap_that_is_slow_to_read_is_read_less_often(monkeypatch):
+    run, readings = Run(monkeypatch, every_n_steps=None, at_steps=[0]), []
+    monkeypatch.setattr(heap, "malloc_bytes", lambda: readings.append(run.wait(2)) or 0)
+    run.train([1] + [10] * 9999)
+    run.finish()
+    # 100 s allow 100 ms and 0.1% more for readings of 2 ms. There would be 1,000 without a limit.
+    assert 95 <= len(readings) <= 105
