@@ -120,7 +120,6 @@ _LOOPS = bare_operators, off_the_main_thread, inside_a_function, inside_backward
 CASES = [
     *((accumulation, size) for size in (6, 64)),
     *((case, size) for case in _LOOPS for size in (90_000, 900_000)),
-    (inside_an_operator, 9_000_000),
     *((long_graph, size) for size in (10_000, 100_000)),
     *((per_sample_gradients, size) for size in (4, 40)),
 ]

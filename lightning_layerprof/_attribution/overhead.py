@@ -10,7 +10,7 @@ from .sites import Site
 from .walk import Walk
 
 _MOST_REMOVED = 0.8  # The costs of events and calls are estimates, and must not make real work vanish.
-_MOST_LOST, _SMALL_LAYER = 2, 12  # Both in times the wrapper's time in warm caches.
+_MOST_LOST, _SMALL_LAYER = 2, 12  # Multiples of the wrapper's time in warm caches.
 _SHORT_NS = 10**6  # An operator that is longer most likely went on working while we looked at the step's line.
 
 

@@ -111,6 +111,7 @@ class Capture:
         self._calibration: Calibration | None = None
         self.piece: Piece | None = None  # It may outlast the recording, where torch's profiler cannot be stopped.
         self._collection_key = ""
+        self._drops_in_backward = False  # That also ends an ExecutionTraceObserver, so only too many events justify it.
 
     @property
     def is_recording(self) -> bool:
@@ -190,6 +191,8 @@ class Capture:
         self.state, self.why_abandoned = State.ABANDONED, self.why_abandoned or reason
         self._detach()
         self.model_state.stop_watching()
+        if reason in TOO_LARGE or reason is Abandoned.OTHER_PROFILER:
+            self._drops_in_backward = reason in TOO_LARGE  # After another has started, we might drop its events.
         if self.piece is None:
             return
         # The profiler belongs to its thread, and autograd puts that thread's settings back after each node.
@@ -206,7 +209,8 @@ class Capture:
 
     def drop_events(self) -> None:
         """Once the sample is given up, keeps torch's profiler from recording more on the caller's thread."""
-        if self.piece is not None and self.state is State.ABANDONED:
+        may_drop = self.is_on_own_thread if self._private.current_graph_task_id() == -1 else self._drops_in_backward
+        if may_drop and self.piece is not None and self.state is State.ABANDONED:
             self.attachments.run_or_disable(DROPPING, self.piece.profiler.drop_events)
 
     @property
@@ -250,7 +254,8 @@ class Capture:
         finally:
             self._inventory.clear()
             self.marks.meanings.clear()
-            interrupts.cancel_all()
+            if self.piece is None:
+                interrupts.cancel_all()
             self.error = None
             self._on_piece = lambda _: None
             if self.stats is not None:

@@ -94,7 +94,7 @@ class Cuts:
         if (piece := self._capture.piece) is None:
             return
         self._calls += 1
-        piece.size.layer_begins()
+        piece.size.bare_events = 0
         if self._is_after_backward and self._private.current_graph_task_id() == -1:
             self.between_passes()
             self._is_after_backward = False
@@ -120,7 +120,7 @@ class Cuts:
         self._is_after_backward = self.had_backward = True
 
     def after_backward(self) -> None:
-        """A backward pass has ended. If the sample was given up in there, autograd has revived the recording."""
+        """A backward pass has ended. If the sample was given up in there, autograd has put the profiler back."""
         self._capture.drop_events()
 
     def before_custom_backward(self) -> None:
@@ -129,7 +129,7 @@ class Cuts:
         self._in_custom_backward.append(InterruptibleThread())
 
     def after_custom_backward(self) -> None:
-        """It has ended."""
+        """The backward of a custom autograd function has ended."""
         del self._in_custom_backward[-1:]
 
     def drop_events_on_own_thread(self) -> None:
@@ -142,12 +142,10 @@ class Cuts:
         self._own_thread.call_soon(self._capture.attachments.guard(drop, may_raise=False))
 
     def give_up_if_too_large(self) -> None:
-        """The piece is about to be read. One call that we could not interrupt, as of an RNN, may have filled it."""
-        capture = self._capture
-        if capture.is_recording and capture.is_on_own_thread and capture.piece is not None:
-            nodes = self._private.get_sequence_nr() - self._first_node_of_piece
-            if capture.piece.size.is_too_large_to_read(nodes):
-                capture.abandon(Abandoned.UNCUTTABLE)
+        """The piece is about to be read. A call that we could not interrupt, as of TorchScript, may have filled it."""
+        nodes = self._private.get_sequence_nr() - self._first_node_of_piece
+        if self._capture.is_recording and self._capture.is_on_own_thread and nodes > piece_size.MOST_FORWARD_NODES:
+            self._capture.abandon(Abandoned.UNCUTTABLE)
 
     def transform_begins(self) -> None:
         """Recorded shapes would keep every temporary of a torch.func transform alive, so its piece has none."""
@@ -166,7 +164,8 @@ class Cuts:
     def on_look(self, piece: Piece, function: str | None) -> None:
         """Called every few milliseconds from the watching thread, with the function that the step is running."""
         *_, thread = self._own_thread, *self._in_custom_backward
-        is_in_engine = function in (None, "_engine_run_backward") and thread is self._own_thread
+        function = function if thread.ident == self._own_thread.ident else thread.running_function()
+        is_in_engine = function in (None, "_engine_run_backward")
         calls, self._calls_at_last_look = self._calls_at_last_look, self._calls
         if (is_in_engine or calls != self._calls) and time.process_time_ns() < self._familiar_until:
             piece.size.skip()

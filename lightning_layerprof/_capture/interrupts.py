@@ -1,6 +1,7 @@
 """Runs a function on another thread between two of its bytecodes, for a step that calls none of our code.
 
-Python can do that only for the main thread. Any other thread gets a trace function, which takes itself off at once.
+The main thread gets a pending call. Other threads have none, so they get a callback of `sys.monitoring`, or before
+Python 3.12 a trace function. Either takes itself off at once.
 """
 
 from __future__ import annotations
@@ -14,11 +15,13 @@ from types import FrameType
 from typing import Any
 
 from .._torch import dynamo, signals
+from .heap import without_garbage_collection
 
 # Under these, one of torch's own ranges is open, or our bookkeeping is half done.
 _MODULES_WITH_RANGES = ("torch.autograd.", "torch._ops", "torch._library", "torch.jit", "torch._functorch._aot")
 _FUNCTIONS_IN_OPERATORS = ("__torch_dispatch__", "pack_hook", "pack", "pack_to_cpu")
-_TRACES_ALL_THREADS = sys.version_info >= (3, 12)  # Later versions cannot set one thread's trace function.
+_TOOL_ID, _TOOL_NAME = 4, "lightning_layerprof"  # Python reserves that id for no kind of tool.
+_monitoring: Any = getattr(sys, "monitoring", None)
 _waiting: dict[int, Callable[[FrameType | None], object]] = {}  # By thread.
 _local = threading.local()
 
@@ -31,40 +34,48 @@ class _ThreadState:
 
 
 class InterruptibleThread:
-    """The thread that constructs it."""
+    """Lets other threads look at, and interrupt, the thread on which this was made."""
 
     def __init__(self) -> None:
         if not hasattr(_local, "state"):
             _local.state = _ThreadState()
-        self._ident, self._state = threading.get_ident(), weakref.ref(_local.state)
-        self._is_traced = sys.gettrace() is not None or threading.gettrace() is not None
+        self.ident, self._state = threading.get_ident(), weakref.ref(_local.state)
+        self._has_debugger = sys.gettrace() is not None
+
+    def running_function(self) -> str | None:
+        """Returns the name of the innermost Python function on the thread, if there is one."""
+        with without_garbage_collection():  # A collection can deadlock `_current_frames`.
+            frame = sys._current_frames().get(self.ident)
+            return frame.f_code.co_name if frame else None
 
     def call_soon(self, action: Callable[[FrameType | None], object]) -> None:
-        """Has the thread call `action` with the frame that this interrupts. Any thread may ask.
+        """Has the thread call `action` with the frame that this interrupts.
 
-        Nothing happens if a call is waiting already, or if it would take a debugger's trace function away.
+        Nothing happens if a call is waiting already, or if it would replace another tool's callback.
         """
-        is_main, state = self._ident == threading.main_thread().ident, self._state()
-        if self._ident in _waiting or state is None or (self._is_traced and not is_main):
+        if self.ident in _waiting or (state := self._state()) is None:
             return
-        dynamo.never_compiled(_run)
-        dynamo.never_compiled(_on_trace)
-        _waiting[self._ident] = action
-        if is_main:
+        callbacks: tuple[Callable[..., object], ...] = _run_waiting, _on_pending_call, _on_trace, _on_jump
+        for function in callbacks:
+            dynamo.never_compiled(function)
+        _waiting[self.ident] = action
+        if self.ident == threading.main_thread().ident:
             if ctypes.pythonapi.Py_AddPendingCall(_PENDING_CALL, None):  # Python's queue is full.
-                del _waiting[self._ident]
-        elif _TRACES_ALL_THREADS:
-            ctypes.pythonapi.PyEval_SetTraceAllThreads(_TRACE_FUNCTION, None)
-        else:
+                del _waiting[self.ident]
+        elif _monitoring is None and not self._has_debugger:
             ctypes.pythonapi._PyEval_SetTrace(ctypes.c_void_p(state.address), _TRACE_FUNCTION, None)
+        elif _monitoring is not None and _monitoring.get_tool(_TOOL_ID) is None:
+            _monitoring.use_tool_id(_TOOL_ID, _TOOL_NAME)
+            _monitoring.register_callback(_TOOL_ID, _monitoring.events.JUMP, _on_jump)
+            _monitoring.set_events(_TOOL_ID, _monitoring.events.JUMP)
+        else:
+            del _waiting[self.ident]
 
 
 def cancel_all() -> None:
-    """Forgets the calls that are waiting, as a trace function that is left on an idle thread slows all threads."""
-    has_trace_function = any(ident != threading.main_thread().ident for ident in list(_waiting))
+    """Forgets the calls that are waiting."""
     _waiting.clear()
-    if has_trace_function and _TRACES_ALL_THREADS:
-        ctypes.pythonapi.PyEval_SetTraceAllThreads(None, None)
+    _stop_monitoring()
 
 
 def is_inside_torch(frame: FrameType | None, saw_compiled_code: bool) -> bool:
@@ -85,11 +96,16 @@ def is_inside_profiler(frame: FrameType | None) -> bool:
     return is_ours or signals.is_deferring(frame) or signals.is_finalizing(frame)
 
 
-@signals.deferring
-def _run(_: object, depth: int = 1) -> int:
+def _stop_monitoring() -> None:
+    if _monitoring is not None and _monitoring.get_tool(_TOOL_ID) == _TOOL_NAME:
+        _monitoring.set_events(_TOOL_ID, 0)
+        _monitoring.free_tool_id(_TOOL_ID)
+
+
+def _run_waiting(interrupted: FrameType | None) -> int:
     try:
         if (action := _waiting.get(threading.get_ident())) is not None:
-            action(sys._getframe(depth - 1).f_back)
+            action(interrupted)
     finally:
         _waiting.pop(threading.get_ident(), None)
         if signals.pending:
@@ -98,12 +114,21 @@ def _run(_: object, depth: int = 1) -> int:
 
 
 @signals.deferring
-def _on_trace(*_: Any) -> int:
+def _on_pending_call(_: object) -> int:
+    return _run_waiting(sys._getframe().f_back)
+
+
+def _on_trace(*_: object) -> int:
     sys.settrace(None)
-    if _TRACES_ALL_THREADS and threading.get_ident() in _waiting:
-        ctypes.pythonapi.PyEval_SetTraceAllThreads(None, None)
-    return _run(None, depth=2)
+    return _run_waiting(sys._getframe().f_back)
 
 
-_PENDING_CALL = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p)(_run)
+def _on_jump(*_: object) -> None:
+    """Every thread calls this in each of its loops, until the one that we want has done so."""
+    if (ident := threading.get_ident()) in _waiting and ident != threading.main_thread().ident:
+        _stop_monitoring()
+        _run_waiting(sys._getframe().f_back)
+
+
+_PENDING_CALL = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p)(_on_pending_call)
 _TRACE_FUNCTION = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 2, ctypes.c_int, ctypes.c_void_p)(_on_trace)

@@ -22,21 +22,25 @@ EVENTS_PER_NODE = 14  # What the backward pass of a step has, for each node that
 EVENTS_PER_CALL = 8  # The least that a call of a layer has.
 _BYTES_PER_EVENT, _LEAST_NS_PER_EVENT = 380, 400
 _LOOK_EVERY_NS = 10**7
-_MOST_TO_READ = 250_000  # Events.
-_MOST_RNN_CELLS = 40_000  # Each has about 50 events.
-_FORWARD_EVENTS_PER_NODE, _FEW_NODES = 5, 100
+# Reading the events of more than this would take over 1 GiB.
+MOST_FORWARD_NODES = 50_000
+_MOST_RNN_STEPS = 5000  # Time steps, of all layers and directions together.
 
 
 def is_too_long_to_record(module: nn.Module, inputs: list[torch.Tensor]) -> bool:
-    """Returns whether a layer's call may record nearly 1 GiB before anything can interrupt it.
+    """Returns whether a layer's call would record too many events before anything could interrupt it.
 
-    Of torch's own layers only an RNN can. Off a GPU, it may loop over its time steps in C++.
+    Of torch's own layers only an RNN can. Without a fused kernel, it loops over its time steps in C++.
     """
-    if not isinstance(module, nn.RNNBase) or not inputs or inputs[0].is_cuda or inputs[0].dim() < 2:
+    if not isinstance(module, nn.RNNBase) or not inputs or (x := inputs[0]).dim() < 2:
         return False
     is_packed = len(inputs) > 1 and inputs[1].dtype is torch.int64
-    steps = len(inputs[1]) if is_packed else inputs[0].shape[-2 if module.batch_first else 0]
-    return steps * module.num_layers * (1 + module.bidirectional) > _MOST_RNN_CELLS
+    is_plain_lstm = isinstance(module, nn.LSTM) and not is_packed and not module.proj_size
+    has_onednn = x.is_cpu and x.dtype is not torch.float64 and torch.backends.mkldnn.is_available()
+    if (x.is_cuda and torch.backends.cudnn.enabled) or (is_plain_lstm and (x.is_mps or has_onednn)):
+        return False
+    steps = len(inputs[1]) if is_packed else x.shape[-2 if module.batch_first else 0]
+    return steps * module.num_layers * (1 + module.bidirectional) > _MOST_RNN_STEPS
 
 
 class SizeWatch:
@@ -45,21 +49,8 @@ class SizeWatch:
     def __init__(self) -> None:
         self.events = 0
         self.bare_events = 0  # Of those, what came steadily since the last layer call, as from a loop of operators.
-        self._steady_bytes = self._most_steady_bytes = 0  # The same by malloc's count alone, and more strictly.
         self._cpu_ns, self._wall_ns = process_time_ns() - _LOOK_EVERY_NS // 2, perf_counter_ns()  # At the last look.
         self._sizes: tuple[int, int] | None = None
-
-    def layer_begins(self) -> None:
-        """Takes in a call of a layer, before which the piece could have been cut."""
-        self.bare_events = self._steady_bytes = 0
-
-    def is_too_large_to_read(self, nodes: int) -> bool:
-        """Returns whether stopping torch's profiler would take over 1 GiB. `nodes` is how many autograd has made.
-
-        What operators save for backward fills the heap as their events do, so the heap counts only with few nodes.
-        """
-        by_heap = self._most_steady_bytes // _BYTES_PER_EVENT if nodes < _FEW_NODES else 0
-        return max(nodes * _FORWARD_EVENTS_PER_NODE, by_heap) > _MOST_TO_READ
 
     def skip(self) -> None:
         """Leaves the time since the last look out of the estimate."""
@@ -76,11 +67,8 @@ class SizeWatch:
         self._cpu_ns, self._wall_ns = cpu_ns, wall_ns
         if before is None:
             return
-        in_process, in_malloc = (now - then for now, then in zip(self._sizes, before, strict=True))
-        by_heap, by_time = max(0, in_process, in_malloc) // _BYTES_PER_EVENT, elapsed // _LEAST_NS_PER_EVENT
+        by_heap = max(0, *(now - then for now, then in zip(self._sizes, before, strict=True))) // _BYTES_PER_EVENT
+        by_time = elapsed // _LEAST_NS_PER_EVENT
         self.events += min(by_heap, by_time)
         # What grew faster than events can, or at a stroke, was a tensor.
-        if is_in_python and by_heap <= by_time:
-            self.bare_events += by_heap
-            self._steady_bytes += in_malloc if 3 * by_heap <= 2 * by_time else 0
-            self._most_steady_bytes = max(self._most_steady_bytes, self._steady_bytes)
+        self.bare_events += by_heap if is_in_python and by_heap <= by_time else 0

@@ -277,6 +277,7 @@ class Timing:
     # By stage, as `batch_length` has it: of all steps, and of the sampled ones.
     longest_batch: Mapping[str, SeenBatch] = field(default_factory=dict)
     longest_sampled_batch: Mapping[str, SeenBatch] = field(default_factory=dict)
+    timer_ns: int = 0  # The part of the profiler's time that went to timing every step.
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from .training import Training
 
 _INTERVALS = (10, 200)  # Steps between readings. The second finds what grows only now and then, as in each epoch.
 _PROCESS_EVERY_NS = 250 * 10**6  # In cold caches, reading its size takes over 0.1 ms.
-_HEAP_FREE_NS, _HEAP_SHARE = 10**8, 0.001  # Reading the heap may take this long, and this share of the run as well.
+_HEAP_ALLOWANCE_NS, _HEAP_SHARE = 10**8, 0.001  # Reading the heap may take this long, plus this share of the run.
 _STEPS_TO_SEE_CLEARING = 40  # After an epoch's start, the readings take this long to show that memory was freed.
 
 
@@ -112,7 +112,7 @@ class MemoryMonitor:
         """Between short steps this would cost too much, so it is then done less often, unless the heap is growing."""
         began = self._now()
         is_needed = self._steps % _INTERVALS[-1] == 0 or any(watch.gauge == HEAP for watch in self._watches)
-        if not is_needed and self._heap_ns > _HEAP_FREE_NS + _HEAP_SHARE * (began - self._began):
+        if not is_needed and self._heap_ns > _HEAP_ALLOWANCE_NS + _HEAP_SHARE * (began - self._began):
             return {}
         nbytes = heap.malloc_bytes()
         self._heap_ns += self._now() - began

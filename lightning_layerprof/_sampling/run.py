@@ -220,7 +220,7 @@ class Run:
             self._watch.step_ended(step, opened is not None and opened.reason.is_extra)
         if self.timer.unsampled.slowdown is not None:
             self._report_slowdown(self.timer.unsampled.slowdown)
-        self.timer.count_own_time()
+        self.timer.count_as_timing()
         if self._publisher.is_save_due():
             self._publisher.save()
         self.timer.charge_between_steps()
@@ -304,7 +304,7 @@ class Run:
     def _run(self, step: Step, reason: Reason | None = None) -> None:
         """Starts the step's time, and its recording if it has a sample or there is a reason for one."""
         timer = self.timer
-        timer.count_own_time()
+        timer.count_as_timing()
         if reason is not None and self._training.has_other_profiler:
             self._sampler.report_abandoned(step, Abandoned.OTHER_PROFILER)
         elif self._sample is not None or (reason is not None and not self._sampler.has_given_up):

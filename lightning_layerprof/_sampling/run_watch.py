@@ -42,7 +42,7 @@ class RunWatch:
             self._note(self._time.record(step.number, step.ns))
             self._note(self._size.record(step.number, self._memory.level))
         if self._memory.is_due(step.number, bool(step.flags & EPOCHS_FIRST)):
-            self._timer.count_own_time()  # A census is no part of it.
+            self._timer.count_as_timing()  # A census is no part of it.
             self._memory.look(step.number)
             self._timer.charge(PROFILER)
 

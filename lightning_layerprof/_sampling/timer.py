@@ -82,18 +82,17 @@ class StepTimer:
         self._wait: _Wait | None = None
         self._has_timed_training = False
         self._collecting_since = 0
-        self._own_ns = 0
 
     def accounts(self) -> Accounts:
         """Returns how the run's time has been spent so far."""
         running, stage_ns = self._now() - self._since, self.log.stage_ns
         profiler_ns = stage_ns[PROFILER] + running * (self._account == PROFILER)
-        return Accounts(stage_ns.total() + running, profiler_ns, self._own_ns)
+        return Accounts(stage_ns.total() + running, profiler_ns, self.log.timer_ns)
 
-    def count_own_time(self) -> None:
+    def count_as_timing(self) -> None:
         """Counts the time since the last charge as the cost of timing a step, if it is on the profiler's account."""
         if self._account == PROFILER:
-            self._own_ns += self.charge(PROFILER)
+            self.log.timer_ns += self.charge(PROFILER)
 
     def charge(self, account: str, at: int | None = None) -> int:
         """Charges the time from now, or from `at`, to `account`. Returns what the previous account has just got."""

@@ -29,6 +29,7 @@ class StepLog:
     def __init__(self, timing: Timing) -> None:
         self._stride = timing.stride
         self.stage_ns = Counter(timing.stage_ns)
+        self.timer_ns = timing.timer_ns
         self.stage_steps = Counter(timing.stage_steps)
         self._longest, self._longest_sampled = dict(timing.longest_batch), dict(timing.longest_sampled_batch)
         self._last_batch: tuple[str, Shapes] = TRAIN, ()
@@ -61,7 +62,8 @@ class StepLog:
             width = len(COLUMNS)
             self._columns = {name: self._cells[at::width] for at, name in enumerate(COLUMNS)} if self._cells else {}
         counts = dict(+self.stage_ns), dict(+self.stage_steps)
-        return Timing(self._columns, self._stride, *counts, dict(self._longest), dict(self._longest_sampled))
+        batches = dict(self._longest), dict(self._longest_sampled)
+        return Timing(self._columns, self._stride, *counts, *batches, self.timer_ns)
 
     def rewind(self, step: int) -> None:
         """Forgets the training from `step` on."""

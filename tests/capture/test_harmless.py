@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from lightning_layerprof import load
 from tests.launching import LOOPBACK, TORCHRUN
@@ -42,8 +43,7 @@ def test_gradient_accumulation_gives_a_full_sample_in_little_memory():
         ("inside_a_function", 900_000, 400, LONG_CALL),
         ("inside_backward", 900_000, 400, LONG_CALL),
         ("many_backwards", 900_000, 400, LONG_CALL),
-        ("inside_an_operator", 450_000, 1024, LONG_CALL),
-        ("inside_an_operator", 1_500_000, 400, LONG_CALL),
+        ("inside_an_operator", 450_000, 400, LONG_CALL),
         ("long_graph", 20_000, 400, "its backward pass is too large to record within 1 GiB"),
         ("per_sample_gradients", 20, 400, None),
     ],
@@ -68,6 +68,32 @@ def test_a_recording_that_was_dropped_in_backward_leaves_nothing_behind(is_on_ma
     result, their_events, trace_function = train() if is_on_main_thread else ThreadPoolExecutor().submit(train).result()
     assert (result._data.run.skipped, result.total("forward_macs")) == (((1, LONG_CALL),), 30)
     assert (their_events, trace_function) == (["aten::empty"], None)
+
+
+def test_large_gradients_in_a_reentrant_checkpoint_are_not_taken_for_events():
+    model, x = nn.Sequential(*(nn.Linear(768, 768) for _ in range(30))), torch.ones(256, 768, requires_grad=True)
+    assert record(model, lambda: checkpoint(model, x, use_reentrant=True).sum()).steps == [1]
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs the fused LSTM")
+def test_a_long_lstm_with_a_fused_kernel_is_sampled():
+    model = nn.LSTM(2, 2)
+    assert record(model, lambda: model(torch.ones(6000, 1, 2))[0].sum()).steps == [1]
+
+
+def test_a_profiler_on_another_thread_keeps_its_events():
+    model, their_events = nn.Linear(2, 2), []
+
+    def profile_a_custom_backward():
+        with torch.profiler.profile() as theirs:
+            InBackward.apply(torch.ones(1, requires_grad=True), lambda: torch.eye(1)).backward()
+        their_events.extend(event.name for event in theirs.events())
+
+    with pytest.warns(UserWarning, match="Another profiler is active"):
+        record(
+            model, lambda: on_another_thread(profile_a_custom_backward, None) or model(torch.ones(2)).sum(), warmup=0
+        )
+    assert "aten::eye" in their_events
 
 
 def test_a_sample_that_another_thread_gives_up_stops_recording():

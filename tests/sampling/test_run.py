@@ -178,6 +178,7 @@ def test_the_timers_own_time_is_overhead_and_no_part_of_a_step(monkeypatch):
     run.train([99 * 10**4] * 50)
     assert run.steps.timer.accounts().timer_ns == 49 * 10**4 * MS  # That of the sampled step is the sample's.
     result = run.finish()
+    assert StepLog(result._data.timing).timer_ns == 49 * 10**4 * MS  # A resumed run goes on from there.
     assert set(result._data.timing.steps["ns"][1:]) == {99 * 10**4 * MS}
     assert result.total("overhead") == pytest.approx(0.01, rel=0.01)
 
