@@ -193,7 +193,7 @@ class Capture:
         self.model_state.stop_watching()
         if reason in TOO_LARGE or reason is Abandoned.OTHER_PROFILER:
             self._drops_in_backward = reason in TOO_LARGE  # After another has started, we might drop its events.
-        if self.piece is None:
+        if (piece := self.piece) is None:
             return
         # The profiler belongs to its thread, and autograd puts that thread's settings back after each node.
         is_in_backward = self._private.current_graph_task_id() != -1
@@ -201,6 +201,8 @@ class Capture:
         knows_ranges = reason is not Abandoned.COMPILED and user_ranges.FEATURE not in self.attachments.notes
         can_stop = self.is_on_own_thread and not is_in_backward and knows_ranges
         if not self.is_on_own_thread and not is_in_backward:
+            if reason is Abandoned.OTHER_PROFILER:
+                self.attachments.run_or_disable(DROPPING, piece.profiler.give_way)
             self._cuts.drop_events_on_own_thread()
         elif not can_stop or reason in TOO_LARGE:
             self.drop_events()

@@ -40,7 +40,7 @@ class TorchProfiler:
         # On leaving, torch would synchronize the current device, which need not be ours. We have done that by then.
         self._profile.use_device = None
         self._call: Callable[..., object] = lambda function, _: function()
-        self._drops = 0
+        self._drops, self._has_given_way = 0, False
         with _kineto_silenced():
             if with_kernels or not self._start_without_kineto(disable):
                 self._profile.__enter__()
@@ -74,15 +74,28 @@ class TorchProfiler:
             private.disable_profiler_legacy(private.ProfilerDisableOptions(True, False))
             self._drops += 1
 
+    def give_way(self) -> None:
+        """Frees Kineto for a profiler that is about to start on this thread, which is not the one being recorded."""
+        private = look_up(DROPPING)
+        if not self._has_given_way and not private.profiler_enabled():
+            self._has_given_way = True
+            private.start_trace(self._profile)
+            self._exit()
+
     def stop(self) -> Any:
         """Ends the recording, and returns torch's results."""
-        if self._drops:
+        if self._drops or self._has_given_way:
             private = look_up(DROPPING)
             self.drop_events()
             if self._drops > 1:
                 # Autograd has put back a callback whose handle torch no longer has. It would double later events.
                 private.clear_callbacks()
+            if self._has_given_way:
+                return None
             private.start_trace(self._profile)  # Kineto is still tracing, and only the end of a recording stops it.
+        return self._exit()
+
+    def _exit(self) -> Any:
         # Not through `catch_warnings`, after which Python repeats every warning that it has shown.
         filters: Any = warnings.filters
         filters.insert(0, _NOT_IN_KINETO)
