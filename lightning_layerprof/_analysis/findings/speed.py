@@ -112,4 +112,6 @@ def _straggler(run: Evidence) -> Iterator[Hit]:
             f"Rank {slow.rank} works {duration(slow.lag_ms)} longer than the others, "
             f"{duration(min(slow.layer_lag_ms, slow.lag_ms))} of it in {run.named(slow.layer)}."
         )
-        yield run.hit(slow.layer, f"{evidence} Look at its device and the sizes of its batches.", slow.lag_ms)
+        # If its extra work is shared out, each rank gets a part of it.
+        saving = slow.lag_ms * (1 - 1 / len(spread.busy_ms))
+        yield run.hit(slow.layer, f"{evidence} Look at its device and the sizes of its batches.", saving)
