@@ -42,7 +42,7 @@ class Calibration:
         self._key = ""
         self._wrapper_ns = 0.0, 0.0
 
-    def run_recorded(self, marks: Marks, private: Any, guard: CallbackGuard) -> None:
+    def run_recorded(self, marks: Marks, private: Any) -> None:
         """Times the operators again, and our wrapper of layers. The profiler must be running."""
         if not self._tries:
             return
@@ -50,7 +50,7 @@ class Calibration:
         self._extra_ns += self._typical_ns()
         marks.close(self._key)
         key = marks.open(OWN)
-        self._wrapper_ns = _wrapper_ns(self._tries * _CALLS_IN_TRY, marks, private, guard)
+        self._wrapper_ns = _wrapper_ns(self._tries * _CALLS_IN_TRY, marks, private)
         marks.close(key)
 
     def costs(self, marked: Mapping[str, AnySpan]) -> RecordingCosts:
@@ -77,13 +77,13 @@ class Calibration:
         return statistics.median(times)
 
 
-def _wrapper_ns(count: int, marks: Marks, private: Any, guard: CallbackGuard) -> tuple[float, float]:
+def _wrapper_ns(count: int, marks: Marks, private: Any) -> tuple[float, float]:
     """Calls the wrapper around nothing. Returns the time that it measures as its own, and the time that it misses."""
     with unobserved(look_up(OWN_OPERATORS)):
         layer, x = nn.Identity(), torch.empty(0, 0, device="cpu")
     calls = LayerCalls({id(layer): 1}, private, marks, None, lambda *_: None)
     # Not around `__call__`, as the user's global hooks must not see this layer.
-    call_layer, times = calls.wrapped(nn.Identity.forward, guard), []
+    call_layer, times = calls.wrapped(nn.Identity.forward, CallbackGuard()), []
     for _ in range(count):
         began = perf_counter_ns()
         call_layer(layer, x)

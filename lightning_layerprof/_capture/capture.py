@@ -296,7 +296,7 @@ class Capture:
         attachments.while_profiling.put_back()
         piece.warm_up()
         if self._calibration is not None and is_first:
-            self._calibration.run_recorded(self.marks, self._private, attachments.guard)
+            self._calibration.run_recorded(self.marks, self._private)
         self.state = State.RECORDING
         piece.start_watching(self._outside_frames, partial(self._cuts.on_look, piece))
         return piece

@@ -11,14 +11,19 @@ _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
 
+def raise_error(error: Exception) -> None:
+    """An `on_error` for callbacks that do not run in the user's training."""
+    raise error
+
+
 class CallbackGuard:
     """Wraps a callback so that Dynamo does not compile it, signals wait for it, and its errors stay out of the step.
 
     Args:
-        on_error: Gets any exception of a callback, which then returns None.
+        on_error: Gets any exception of a callback, which then returns None. By default the exception is raised.
     """
 
-    def __init__(self, on_error: Callable[[Exception], None]) -> None:
+    def __init__(self, on_error: Callable[[Exception], None] = raise_error) -> None:
         self._on_error = on_error
         self._switch = dynamo.frame_switch()
 

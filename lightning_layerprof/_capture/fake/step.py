@@ -30,6 +30,7 @@ from ..._events import (
     TimeSource,
     View,
 )
+from ..._torch.guard import raise_error
 from ..._torch.nested import shapes_of, tensors_in
 from ..attachments import Attachments
 from ..devices import Device
@@ -81,7 +82,7 @@ class FakeStep:
     @contextlib.contextmanager
     def recording(self, batch: object) -> Iterator[None]:
         """Records what the block does."""
-        tensors, marks, attachments = self._tensors, self._marks, Attachments(_raise)
+        tensors, marks, attachments = self._tensors, self._marks, Attachments(raise_error)
         window = marks.open(PHASE, PhaseRange(FORWARD))
         marks.point(OWN, self.state.before())
         self._note_batch(tensors_in(batch))
@@ -251,7 +252,3 @@ def _key_of(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return tuple(map(_key_of, value))
     return value if isinstance(value, int | float | str) else None
-
-
-def _raise(error: Exception) -> None:
-    raise error
