@@ -38,6 +38,8 @@ class Calibration:
         is_due = len(_recent) < _KEPT or next(_samples) % _PERIOD == 0
         self._tries = _FIRST_TRIES if not _recent else _TRIES if is_due else 0
         self.most_events = self._tries * _MOST_EVENTS_IN_TRY
+        with unobserved(look_up(OWN_OPERATORS)):  # Made here, or its events would count among those that we time.
+            self._operand = torch.zeros(4, 4, dtype=torch.float32, device="cpu")
         self._extra_ns = -self._typical_ns()
         self._key = ""
         self._wrapper_ns = 0.0, 0.0
@@ -65,7 +67,7 @@ class Calibration:
         if not self._tries:
             return 0
         with unobserved(look_up(OWN_OPERATORS)):
-            x = torch.zeros(4, 4, dtype=torch.float32, device="cpu")
+            x = self._operand
             operators = (partial(x.mul_, 1.0), partial(x.lerp_, x, 0.5), partial(x.addcmul_, x, x), x.sqrt, x.t)
             times = [0] * self._tries
             for attempt in range(self._tries):

@@ -42,9 +42,10 @@ class RunWatch:
             self._note(self._time.record(step.number, step.ns))
             self._note(self._size.record(step.number, self._memory.level))
         if self._memory.is_due(step.number, bool(step.flags & EPOCHS_FIRST)):
-            self._timer.count_as_timing()  # A census is no part of it.
+            census = self._collection.run.census
             self._memory.look(step.number)
-            self._timer.charge(PROFILER)
+            if self._collection.run.census is not census:
+                self._timer.charge(PROFILER)  # Like a sample, a census does not count as the timing of a step.
 
     def _note(self, phase: RunPhase | None, apart: int = _SAME_CHANGE) -> None:
         known = self._collection.run.phases

@@ -9,6 +9,7 @@ from lightning_layerprof._capture import heap
 from lightning_layerprof._capture.capture import Capture
 from lightning_layerprof._data.records import CHECKPOINT
 from lightning_layerprof._sampling.engine import Engine
+from lightning_layerprof._sampling.memory_monitor import MemoryMonitor
 from lightning_layerprof._sampling.options import Options
 from lightning_layerprof._sampling.sampler import Sampler
 from lightning_layerprof._sampling.training import Training
@@ -186,7 +187,9 @@ def test_the_timers_own_time_is_overhead_and_no_part_of_a_step(monkeypatch):
 def test_a_heap_that_is_slow_to_read_is_read_less_often(monkeypatch):
     run, readings = Run(monkeypatch, every_n_steps=None, at_steps=[0]), []
     monkeypatch.setattr(heap, "malloc_bytes", lambda: readings.append(run.wait(2)) or 0)
+    monkeypatch.setattr(MemoryMonitor, "_read_process", lambda _: 0)
     run.train([1] + [10] * 9999)
+    assert run.steps.timer.accounts().timer_ns >= 2 * MS * 95  # They must not use up what is left for samples.
     run.finish()
     # 100 s allow 100 ms and 0.1% more for readings of 2 ms. There would be 1,000 without a limit.
     assert 95 <= len(readings) <= 105
