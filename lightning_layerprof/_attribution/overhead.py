@@ -10,7 +10,9 @@ from .sites import Site
 from .walk import Walk
 
 _MOST_REMOVED = 0.8  # The costs of events and calls are estimates, and must not make real work vanish.
-_MOST_LOST, _SMALL_LAYER = 2, 12  # Multiples of the wrapper's time in warm caches.
+# These two are multiples of the wrapper's time in warm caches.
+_MOST_LOST = 2  # The most that one call is taken to be slowed by.
+_SMALL_LAYER = 12  # Layers that take longer than this on average empty the caches by themselves.
 _SHORT_NS = 10**6  # An operator that is longer most likely went on working while we looked at the step's line.
 
 
@@ -24,9 +26,10 @@ def remove_overhead(walk: Walk) -> None:
 
 
 def _estimate_slowdown(walk: Walk) -> None:
-    """Our wrapper and small layers push each other's code out of the processor's caches.
+    """Adds to each cell's `estimated_ns` how much our wrapper has slowed it.
 
-    A layer loses about as much by that as the wrapper does, whose loss we can measure.
+    The wrapper and small layers push each other's code out of the processor's caches. We can measure how much that
+    slows the wrapper, and a layer is slowed by about as much.
     """
     _, timed_ns, untimed_ns = walk.recording.costs
     calls = [

@@ -52,7 +52,7 @@ class Calibration:
         self._extra_ns += self._typical_ns()
         marks.close(self._key)
         key = marks.open(OWN)
-        self._wrapper_ns = _wrapper_ns(self._tries * _CALLS_IN_TRY, marks, private)
+        self._wrapper_ns = _time_wrapper(self._tries * _CALLS_IN_TRY, marks, private)
         marks.close(key)
 
     def costs(self, marked: Mapping[str, AnySpan]) -> RecordingCosts:
@@ -79,14 +79,14 @@ class Calibration:
         return statistics.median(times)
 
 
-def _wrapper_ns(count: int, marks: Marks, private: Any) -> tuple[float, float]:
-    """Calls the wrapper around nothing. Returns the time that it measures as its own, and the time that it misses."""
+def _time_wrapper(repeats: int, marks: Marks, private: Any) -> tuple[float, float]:
+    """Returns the time that our wrapper measures as its own around an empty layer, and the time that it misses."""
     with unobserved(look_up(OWN_OPERATORS)):
         layer, x = nn.Identity(), torch.empty(0, 0, device="cpu")
     calls = LayerCalls({id(layer): 1}, private, marks, None, lambda *_: None)
     # Not around `__call__`, as the user's global hooks must not see this layer.
     call_layer, times = calls.wrapped(nn.Identity.forward, CallbackGuard()), []
-    for _ in range(count):
+    for _ in range(repeats):
         began = perf_counter_ns()
         call_layer(layer, x)
         times.append(perf_counter_ns() - began)

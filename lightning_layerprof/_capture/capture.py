@@ -111,7 +111,9 @@ class Capture:
         self._calibration: Calibration | None = None
         self.piece: Piece | None = None  # It may outlast the recording, where torch's profiler cannot be stopped.
         self._collection_key = ""
-        self._drops_in_backward = False  # That also ends an ExecutionTraceObserver, so only too many events justify it.
+        # Dropping events inside backward also ends a user's ExecutionTraceObserver, so only a sample that has grown
+        # too large does it.
+        self._drops_in_backward = False
 
     @property
     def is_recording(self) -> bool:
@@ -192,7 +194,8 @@ class Capture:
         self._detach()
         self.model_state.stop_watching()
         if reason in TOO_LARGE or reason is Abandoned.OTHER_PROFILER:
-            self._drops_in_backward = reason in TOO_LARGE  # After another has started, we might drop its events.
+            # Once another profiler has started, the events that we would drop could be its own.
+            self._drops_in_backward = reason in TOO_LARGE
         if (piece := self.piece) is None:
             return
         # The profiler belongs to its thread, and autograd puts that thread's settings back after each node.
@@ -374,7 +377,7 @@ class Capture:
         )
         for feature, attach in PROBES.items():
             attachments.run_or_disable(feature, attach, context)
-        attachments.run_or_disable(DROPPING, look_up, DROPPING)
+        attachments.run_or_disable(DROPPING, look_up, DROPPING)  # The sample gets a note if torch lacks those names.
         attachments.run_or_disable(dynamo.FEATURE, attachments.watch_dynamo)
 
     def _detach(self) -> None:

@@ -142,7 +142,7 @@ class Cuts:
         self._own_thread.call_soon(self._capture.attachments.guard(drop, may_raise=False))
 
     def give_up_if_too_large(self) -> None:
-        """The piece is about to be read. A call that we could not interrupt, as of TorchScript, may have filled it."""
+        """Gives the sample up if the piece is too large to read, as after a long loop in TorchScript."""
         nodes = self._private.get_sequence_nr() - self._first_node_of_piece
         if self._capture.is_recording and self._capture.is_on_own_thread and nodes > piece_size.MOST_FORWARD_NODES:
             self._capture.abandon(Abandoned.UNCUTTABLE)
@@ -163,7 +163,7 @@ class Cuts:
 
     def on_look(self, piece: Piece, function: str | None) -> None:
         """Called every few milliseconds from the watching thread, with the function that the step is running."""
-        *_, thread = self._own_thread, *self._in_custom_backward
+        *_, thread = self._own_thread, *self._in_custom_backward  # In one go, as another thread changes the list.
         function = function if thread.ident == self._own_thread.ident else thread.running_function()
         is_in_engine = function in (None, "_engine_run_backward")
         calls, self._calls_at_last_look = self._calls_at_last_look, self._calls

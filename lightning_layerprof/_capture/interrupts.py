@@ -20,7 +20,7 @@ from .heap import without_garbage_collection
 # Under these, one of torch's own ranges is open, or our bookkeeping is half done.
 _MODULES_WITH_RANGES = ("torch.autograd.", "torch._ops", "torch._library", "torch.jit", "torch._functorch._aot")
 _FUNCTIONS_IN_OPERATORS = ("__torch_dispatch__", "pack_hook", "pack", "pack_to_cpu")
-_TOOL_ID, _TOOL_NAME = 4, "lightning_layerprof"  # Python reserves that id for no kind of tool.
+_TOOL_ID, _TOOL_NAME = 4, "lightning_layerprof"  # The ids 0, 1, 2 and 5 are reserved for other tools.
 _monitoring: Any = getattr(sys, "monitoring", None)
 _waiting: dict[int, Callable[[FrameType | None], object]] = {}  # By thread.
 _local = threading.local()

@@ -20,8 +20,8 @@ _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.lim
 def workload_ns() -> int:
     """Returns the time of a small fixed workload. The fastest try counts, as another process may interrupt the rest.
 
-    Half of it follows the clock rate alone. The other half is Python, which also slows when the core is shared with
-    another hardware thread. A training lies between the two.
+    Half of it is arithmetic whose speed depends only on the clock rate. The other half is Python, which also slows
+    when another hardware thread shares the core. That sharing slows a training by an amount between the two.
     """
 
     def one_try() -> int:

@@ -109,7 +109,7 @@ class MemoryMonitor:
         return self._process_bytes
 
     def _read_heap(self) -> dict[str, int]:
-        """Between short steps this would cost too much, so it is then done less often, unless the heap is growing."""
+        """Returns the heap's gauge, or nothing if reading it has taken too much of the run and it is not growing."""
         began = self._now()
         is_needed = self._steps % _INTERVALS[-1] == 0 or any(watch.gauge == HEAP for watch in self._watches)
         if not is_needed and self._heap_ns > _HEAP_ALLOWANCE_NS + _HEAP_SHARE * (began - self._began):

@@ -16,6 +16,7 @@ LEAST_STEPS = 24
 ERROR = 0.08  # How far two runs of the same code may differ, once the machine is allowed for.
 _CYCLE = 12  # Most work that recurs every few steps comes round in 12.
 _FASTEST_SHARE = 0.1
+# A run has more slow steps if `mean_ms` or `fast_ms` has risen by these factors against its fastest steps.
 _ERROR_OF_MEAN, _ERROR_OF_FAST = 1.25, 1.12
 
 
@@ -86,8 +87,8 @@ def _times(steps: dict[str, Array], analysis: Analysis, fastest_share: float) ->
     kinds = np.argsort(np.argsort(elements)) * _CYCLE // len(ms) if sizes_vary else steps["step"] % _CYCLE
     # The very fastest mean little if they have smaller batches, or if the host can run ahead of a GPU.
     share = fastest_share if is_on_cpu and not sizes_vary else _FASTEST_SHARE
-    counts = sizes_vary | (elements >= usual_size)  # An epoch's last batch may be short.
-    by_kind = (ms[counts & (kinds == kind)] for kind in np.unique(kinds[counts]))
+    is_included = sizes_vary | (elements >= usual_size)  # An epoch's last batch may be short.
+    by_kind = (ms[is_included & (kinds == kind)] for kind in np.unique(kinds[is_included]))
     fastest, fast = np.mean([np.quantile(times, (share, _FASTEST_SHARE), method="lower") for times in by_kind], axis=0)
     return _Times(
         float(fastest), float(fast), float(np.median(ns)), float(ms.mean()), float(elements.mean()), sizes_vary
