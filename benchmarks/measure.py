@@ -45,8 +45,8 @@ def print_table(title, headings, rows):
         print(f"| {' | '.join(map(str, cells))} |", flush=True)
 
 
-def training_step(workload):
-    optimizer = torch.optim.AdamW(workload.model.parameters(), lr=1e-5)
+def training_step(workload, fused=None):
+    optimizer = torch.optim.AdamW(workload.model.parameters(), lr=1e-5, fused=fused)
 
     def step():
         optimizer.zero_grad()

@@ -102,6 +102,28 @@ def bert(device="cpu"):
     return _language_model("BertForMaskedLM", "BertConfig", device, num_hidden_layers=2, **_DECODER)
 
 
+def _in_bfloat16(workload, device):
+    return workload._replace(loss=torch.autocast(torch.device(device).type, torch.bfloat16)(workload.loss))
+
+
+def resnet50(device):
+    return _in_bfloat16(_torchvision("resnet50", (256, 3, 224, 224), device), device)
+
+
+def llama_1b(device):
+    sizes = {"hidden_size": 2048, "intermediate_size": 8192, "num_attention_heads": 32, "num_hidden_layers": 16}
+    with torch.device(device):
+        workload = _language_model("LlamaForCausalLM", "LlamaConfig", device, (4, 2048), use_cache=False, **sizes)
+    return _in_bfloat16(workload, device)
+
+
+def bert_base(device):
+    with torch.device(device):
+        return _in_bfloat16(_language_model("BertForMaskedLM", "BertConfig", device, (32, 128)), device)
+
+
+# These are for a GPU with 80 GB.
+FULL_SIZE = {"ResNet-50": resnet50, "Llama 1B": llama_1b, "BERT-base": bert_base}
 TIMED = {"ResNet-18": resnet18, "Llama": llama, "400 tiny layers": tiny_layers}
 # Their steps are all dispatch, as on a fast GPU. They train with fused AdamW.
 HOST_BOUND = {"Narrow Llama": narrow_llama, "Narrow ResNet-50": narrow_resnet50}
