@@ -170,6 +170,11 @@ def batch_length(batch: Shapes) -> int:
     return math.prod([size for shape in batch for size in shape[1:] if size > 0])
 
 
+def batch_elements(batch: Shapes) -> int:
+    """Returns the elements of all of a batch's tensors. A ragged axis counts as 1."""
+    return sum(abs(math.prod(shape)) for shape in batch)
+
+
 class Layer(NamedTuple):
     name: str
     type: str

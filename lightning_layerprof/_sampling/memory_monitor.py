@@ -64,14 +64,16 @@ class MemoryMonitor:
         self.level = allocator.peak if allocator else self._process_bytes
         return (allocator.peak, allocator.reserved, self._process_bytes) if allocator else (-1, -1, self._process_bytes)
 
-    def is_due(self, step: int, is_epochs_first: bool) -> bool:
-        """Takes in that a training step has ended, and returns whether `look` should follow."""
+    def step_ended(self, step: int, is_epochs_first: bool) -> bool:
+        """Looks at the memory after every few training steps. Returns whether that has taken a census."""
         self._steps += 1
         if is_epochs_first:
             self._last_epoch_start = step
-        return self._steps % _INTERVALS[0] == 0
+        if self._steps % _INTERVALS[0] == 0:
+            self._look(step)
+        return self._census is not None and self._census.step == step
 
-    def look(self, step: int) -> None:
+    def _look(self, step: int) -> None:
         """Reads the gauges. That may lead to a census, and to the warning."""
         allocator = self._sampler.device.allocator()
         levels = {DEVICE: allocator.allocated} if allocator else {}

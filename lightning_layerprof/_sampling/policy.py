@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-from .._data.records import TRAIN, Shapes, batch_length
+from .._data.records import TRAIN, Shapes, batch_elements, batch_length
 from .options import AUTO, Options
 
 _AUTO_EVERY = 100
@@ -189,4 +189,4 @@ def _position_in(window: int, every: int) -> int:
 @lru_cache(maxsize=1024)
 def _size(batch: Shapes) -> tuple[int, int]:
     """Returns a batch's length and its elements."""
-    return batch_length(batch), sum(abs(math.prod(shape)) for shape in batch)
+    return batch_length(batch), batch_elements(batch)

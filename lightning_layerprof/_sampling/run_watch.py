@@ -41,11 +41,8 @@ class RunWatch:
         elif not step.flags & (SAMPLED | EXPECTED_SLOW):
             self._note(self._time.record(step.number, step.ns))
             self._note(self._size.record(step.number, self._memory.level))
-        if self._memory.is_due(step.number, bool(step.flags & EPOCHS_FIRST)):
-            census = self._collection.run.census
-            self._memory.look(step.number)
-            if self._collection.run.census is not census:
-                self._timer.charge(PROFILER)  # Like a sample, a census does not count as the timing of a step.
+        if self._memory.step_ended(step.number, bool(step.flags & EPOCHS_FIRST)):
+            self._timer.charge(PROFILER)  # Like a sample, a census does not count as the timing of a step.
 
     def _note(self, phase: RunPhase | None, apart: int = _SAME_CHANGE) -> None:
         known = self._collection.run.phases

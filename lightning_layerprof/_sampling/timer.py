@@ -2,13 +2,22 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
-from .._data.records import EPOCHS_FIRST, EXPECTED_SLOW, PROFILER, REST, SLOW, TRAIN, Shapes, batch_length
+from .._data.records import (
+    EPOCHS_FIRST,
+    EXPECTED_SLOW,
+    PROFILER,
+    REST,
+    SLOW,
+    TRAIN,
+    Shapes,
+    batch_elements,
+    batch_length,
+)
 from .._storage.step_log import StepLog
 from .policy import Accounts
 from .slow_steps import SlowStepDetector, UnsampledSteps
@@ -213,5 +222,5 @@ class StepTimer:
 @lru_cache(maxsize=1024)
 def _sizes(batch: Shapes) -> tuple[int, int, int]:
     """Returns a batch's examples (0 if its tensors disagree), the elements of its first tensor, and those of all."""
-    leading, elements = {shape[0] for shape in batch if shape}, [abs(math.prod(shape)) for shape in batch]
-    return max(leading.pop(), 0) if len(leading) == 1 else 0, sum(elements[:1]), sum(elements)
+    leading = {shape[0] for shape in batch if shape}
+    return max(leading.pop(), 0) if len(leading) == 1 else 0, batch_elements(batch[:1]), batch_elements(batch)
