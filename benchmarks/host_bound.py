@@ -140,7 +140,7 @@ class TimedProfiler(LayerProfiler):
         self.on_train_batch_end = with_timer(self.on_train_batch_end)
 
 
-def automatic(device, _rounds, minutes=4):
+def automatic(device, _rounds, minutes=15):
     """The default's whole overhead: the extra time around each sample, and our time in all the other steps."""
     rows = []
     for name, build in HOST_BOUND.items():

@@ -17,8 +17,8 @@ from .sampler import Sampler
 from .training import Training
 
 _INTERVALS = (10, 200)  # Steps between readings. The second finds what grows only now and then, as in each epoch.
-_PROCESS_EVERY_NS = 250 * 10**6  # In cold caches, reading its size takes over 0.1 ms.
-_HEAP_ALLOWANCE_NS, _HEAP_SHARE = 10**8, 0.001  # Reading the heap may take this long, plus this share of the run.
+_PROCESS_EVERY_NS = 10**9  # In cold caches, reading its size takes up to 0.4 ms.
+_HEAP_ALLOWANCE_NS, _HEAP_SHARE = 10**8, 0.0003  # Reading the heap may take this long, plus this share of the run.
 _STEPS_TO_SEE_CLEARING = 40  # After an epoch's start, the readings take this long to show that memory was freed.
 
 

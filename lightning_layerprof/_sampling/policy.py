@@ -15,7 +15,7 @@ from .options import AUTO, Options
 _AUTO_EVERY = 100
 _AUTO_BUDGET = 0.009  # A little under 1%, as a sample also slows the step after it.
 _UNTIMED_PART = 0.5  # The timer cannot count the adapter's work, which takes about half as long again.
-_LEAST_FOR_SAMPLES = 0.25  # Of the budget. In very short steps the timer alone takes all of it.
+_LEAST_FOR_SAMPLES = 0.1  # Of the budget. In very short steps the timer alone takes all of it.
 _LARGER = 1.05  # Times the largest batch that was sampled.
 _EXTRA_PER_SCHEDULED = 4
 _RETRY_AFTER = (1, 2, 3, 5, 8, 13)  # Steps. Uneven, so as not to stay out of step with gradient accumulation.
