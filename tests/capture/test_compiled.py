@@ -11,7 +11,7 @@ from lightning_layerprof import LayerProfiler, Recorder, profile
 from lightning_layerprof._torch.inductor import split_source
 from tests.support import Net, every_step, loader, named, own, record, rows, succeeds, trainer_with
 
-needs_a_map = pytest.mark.skipif(TorchVersion(torch.__version__) < "2.14", reason="older versions may only fall back")
+needs_a_map = pytest.mark.skipif(TorchVersion(torch.__version__) < "2.11", reason="older versions may only fall back")
 COUNTS = ("calls", "forward_macs", "backward_macs")
 
 

@@ -150,6 +150,13 @@ def test_for_cuda_dropout_keeps_a_mask_of_bytes_and_the_budget_has_the_context()
     assert [each.plan(batch_size=1024, memory="1GiB").fits for each in (on_cpu, on_cuda)] == [True, False]
 
 
+def test_the_summary_ranks_layers_by_what_they_hold_at_the_peak(capsys):
+    # Of 4,096 rows the product makes 1 MiB. `repeated` has no FLOPs, and makes 64 MiB.
+    model = named(product=nn.Linear(64, 64), repeated=Function(lambda x: x.repeat(1, 64)))
+    estimate(model, torch.ones(4096, 64)).show()
+    assert re.search(r"at peak +of peak.*\nrepeated Function +64.0 MiB", capsys.readouterr().out)
+
+
 def test_every_output_says_that_it_is_an_estimate(capsys):
     estimate(mlp(), (4, 64)).save("estimate.json")
     result = load("estimate.json")

@@ -24,7 +24,9 @@ _LARGE_SHARE = 0.1  # Of the step's work: a row with as much has its main operat
 _LARGE_PART = 0.05  # Of the step: a phase that takes as much gets a column.
 _NAME_WIDTH = 34  # Figures give way until the names have this much, or all that they need.
 _LEAST_PATH_WIDTH = 14
-_COSTS = ("total_ms", "total_flops", "activation_bytes", "allocated_bytes")
+_COSTS = ("total_ms", "total_flops", "activation_bytes", "allocated_bytes", "held_at_peak_bytes")
+# What rows can be ranked by, with the heading of its share.
+_RANKINGS = {"total_ms_share": "share", "held_at_peak_bytes_share": "of peak", "total_flops_share": "of FLOPs"}
 _DROP_ORDER = ("bar", "recompute_ms", "optimizer_ms", "total_flops", "memory", "backward_ms", "forward_ms")
 
 
@@ -48,7 +50,9 @@ class Costliest:
         self._analysis = analysis
         step = analysis.mean_step
         self._has_layers = len(analysis.latest.model.layers) > 1 or bool(step["calls"])
-        self._share = share = "total_ms_share" if step["total_ms"] is not None else "total_flops_share"
+        is_about_memory = analysis.data.run.is_estimate and self._has_layers
+        without_time = "held_at_peak_bytes_share" if is_about_memory else "total_flops_share"
+        self._share = share = without_time if step["total_ms"] is None else "total_ms_share"
         grid = analysis.table("group" if self._has_layers else "op").having(share)
         ranked = sorted(grid.rows, key=lambda row: -(row[share] or 0))
         layers = [row["name"] for row in ranked if row[share] and row["name"] not in BRACKETS][:_ROWS]
@@ -110,7 +114,9 @@ class Costliest:
                 figures[name] = column(heading, name)
         if total["total_ms"]:
             figures["total_ms"] = column("all", "total_ms")
-        figures["share"] = column("share" if total["total_ms"] else "of FLOPs", self._share)
+        if self._share == "held_at_peak_bytes_share":
+            figures["held_at_peak_bytes"] = column("at peak", "held_at_peak_bytes")
+        figures["share"] = column(_RANKINGS[self._share], self._share)
         bars = [bar(row[self._share], 10, options.ascii_only) for row in rows[:-1]]
         figures["bar"] = Column("", [*bars, ""], False, "green")
         kept = self._analysis.mean_step["activation_bytes"] is not None
