@@ -198,18 +198,17 @@ class Capture:
             self._drops_in_backward = reason in TOO_LARGE
         if (piece := self.piece) is None:
             return
-        # The profiler belongs to its thread, and autograd puts that thread's settings back after each node.
-        is_in_backward = self._private.current_graph_task_id() != -1
-        # Dynamo has ranges open that we cannot end, so after a compilation it is stopped at the step's end.
-        knows_ranges = reason is not Abandoned.COMPILED and user_ranges.FEATURE not in self.attachments.notes
-        can_stop = self.is_on_own_thread and not is_in_backward and knows_ranges
-        if not self.is_on_own_thread and not is_in_backward:
+        if self._private.current_graph_task_id() != -1:
+            self.drop_events()  # Stopping would not last, as autograd puts the thread's settings back after each node.
+        elif not self.is_on_own_thread:  # Only its own thread can stop torch's profiler.
             if reason is Abandoned.OTHER_PROFILER:
                 self.attachments.run_or_disable(DROPPING, piece.profiler.give_way)
             self._cuts.drop_events_on_own_thread()
-        elif not can_stop or reason in TOO_LARGE:
-            self.drop_events()
-        if can_stop:
+        elif reason is Abandoned.COMPILED or user_ranges.FEATURE in self.attachments.notes:
+            self.drop_events()  # Ranges that we cannot end may be open, such as Dynamo's. It stops at the step's end.
+        else:
+            if reason in TOO_LARGE:
+                self.drop_events()
             self._stop_profiler()
 
     def drop_events(self) -> None:
