@@ -20,7 +20,7 @@ from .names import look_up
 from .patches import FinishedCall, Patches
 
 FEATURE = "compiled layers"
-LISTENER = "_layerprof_listener_1"  # Part of the cache key: a change to what the line holds needs a new name.
+LISTENER = "_layerprof_listener_2"  # Part of the cache key: a change to what the line holds needs a new name.
 _log = logging.getLogger(__name__)
 _PRODUCTS = ("mm", "bmm", "addmm", "baddbmm", "mv", "dot")
 _REDUCTIONS = ("sum", "mean", "var_mean", "amax", "amin", "max", "min", "prod", "any", "prepare_softmax_online")
@@ -110,9 +110,9 @@ def _annotate_operator(kernel: Any, *_: Any, **__: Any) -> None:
 def _owner_of_product(node: Any) -> Any:
     """Returns the node whose layer a matrix product belongs to.
 
-    Inductor merges an addition into a product, and the result keeps the addition's place in the model.
+    Inductor merges an addition into a product. The result has the addition's place in the model, or on torch 2.11 none.
     """
-    if _op_name(node) != "addmm" or _op_name(node.meta.get("original_aten")) == "addmm":
+    if _op_name(node) != "addmm" or (_op_name(node.meta.get("original_aten")) == "addmm" and any(_stack(node))):
         return node
     weights = [argument for argument in node.args[1:] if _op_name(argument) == "permute" and any(_stack(argument))]
     return weights[-1] if weights else node
