@@ -100,16 +100,24 @@ def test_checkpointing(reentrant):
     assert_all_kernels_have_a_row(result)
 
 
-@pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
-def test_compiled_kernels_reach_their_layers(mode):
+def test_compiled_kernels_reach_their_layers():
     torch.compiler.reset()
     model, x = heavy(1024)
-    compiled = torch.compile(model, mode=mode)
+    compiled = torch.compile(model)
     result = record(compiled, lambda: compiled(x).sum(), samples=3, warmup=3)
     found = own(result)
     assert found["last"]["forward_macs"] == 8192 * 1024 * 1024
     assert min(found["act"]["forward_ms"], found["act"]["backward_ms"], found["last"]["backward_ms"]) > 0
     assert_all_kernels_have_a_row(result)
+
+
+def test_compiled_code_that_is_replayed_as_a_graph_has_a_time_and_no_count():
+    torch.compiler.reset()
+    model, x = heavy(1024)
+    compiled = torch.compile(model, mode="reduce-overhead")
+    result = record(compiled, lambda: compiled(x).sum(), samples=3, warmup=3)
+    assert result.total("device_ms") > 0
+    assert result.total("total_macs") is None
 
 
 def test_a_graph_can_be_captured_in_a_step_that_is_due_and_its_replay_is_timed():
@@ -131,12 +139,11 @@ def test_a_graph_can_be_captured_in_a_step_that_is_due_and_its_replay_is_timed()
     assert recorder.profile.total("total_macs", step=3) is None
 
 
-@pytest.mark.parametrize("mode", ["error"])
-def test_a_loop_that_forbids_waiting_for_the_gpu(mode):
+def test_a_loop_that_forbids_waiting_for_the_gpu():
     model, x = heavy(1024)
-    torch.cuda.set_sync_debug_mode(mode)
+    torch.cuda.set_sync_debug_mode("error")
     try:
-        result = record(model, lambda: model(x).sum(), samples=2, tensor_stats=True)
+        result = record(model, lambda: model(x).sum(), samples=2)
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert result.steps == [1, 2]

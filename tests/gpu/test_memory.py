@@ -100,7 +100,7 @@ def blocks():
 
 
 @pytest.mark.parametrize("checkpoint", [(), ["[1-8]"]])
-def test_the_largest_batch_of_a_plan_runs_within_its_budget(checkpoint):
+def test_a_plan_has_the_peak_of_the_real_run(checkpoint):
     model, options = blocks().cuda(), {"every_n_steps": None, "at_steps": [1]}
     start_afresh()
     plan = train(model, [2048] * 2, **options).plan(memory=None, batch_size=32_768, checkpoint=checkpoint)

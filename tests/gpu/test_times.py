@@ -1,7 +1,5 @@
 """Kernel times against CUDA events. Nothing else may use the GPU meanwhile."""
 
-import time
-
 import pytest
 import torch
 from torch import nn
@@ -67,9 +65,7 @@ def test_work_that_earlier_steps_have_queued_is_no_part_of_a_sample():
 def test_the_steps_of_a_host_that_runs_ahead_have_the_gpus_pace():
     model = named(first=nn.Linear(8, 8), slow=Calls(spin)).cuda()
     x = torch.ones(4, 8, device="cuda")
-    began = time.perf_counter()
     result = record(model, lambda: model(x).sum(), samples=400, every_n_steps="auto", warmup=3, sample_slow_steps=True)
-    print(time.perf_counter() - began)
     assert result.total("latency_ms") == pytest.approx(spin_ms(), rel=0.15)
     assert not any(row["slow"] for row in result.table("step").rows)
     assert own(result, "stage")["train"]["total_ms"] == pytest.approx(403 * spin_ms(), rel=0.15)
