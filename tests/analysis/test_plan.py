@@ -126,7 +126,10 @@ def test_other_batch_sizes_from_one_at_which_activations_look_like_weights(name)
         ("transformer", {}),
     ],
 )
-def test_checkpointing(name, options):
+def test_checkpointing(name, options, monkeypatch):
+    if options.get("autocast"):
+        # With AMX, oneDNN's scratch space is so large a part of this small model that the plan is rightly refused.
+        monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
     result = run(MODELS[name], 64, **options)
     plan = result.plan(batch_size=256, checkpoint=["blocks.*"])
     assert plan.peak_bytes < 0.9 * result.plan(batch_size=256).peak_bytes

@@ -1,7 +1,8 @@
 """What a CPU's kernels allocate for themselves, which no fake tensor shows.
 
-Most just copy an operand whose layout does not suit them. A convolution's needs depend on the CPU's instruction set and
-on the number of threads, so a small one is run once, on zeros, and measured.
+Most just copy an operand whose layout does not suit them. What oneDNN needs for a convolution, or for a product in 16
+bits, depends on the CPU's instruction set and on the number of threads. So a small one is run once, on zeros, and
+measured.
 """
 
 from __future__ import annotations
@@ -17,7 +18,9 @@ from ..._torch.names import CORE, look_up
 from ..._torch.profiler import TorchProfiler
 from ..._torch.tensors import OWN_OPERATORS, unobserved
 
-_MOST_MEASURED_BYTES = 2**27  # Of a convolution's operands and results.
+_MOST_MEASURED_BYTES = 2**27  # Of an operator's operands and results.
+_MOST_MEASURED_MACS = 2**28  # Some CPUs multiply 16 bits very slowly. A product needs under 1 MiB for each thread.
+_PRODUCTS = {"aten::mm": 0, "aten::bmm": 0, "aten::addmm": 1, "aten::baddbmm": 1}  # With the left factor's position.
 # Operators that copy an argument unless it is contiguous, each with the positions of those arguments.
 _COPYING = {
     "aten::native_layer_norm": (0,),
@@ -44,12 +47,19 @@ def kernel_of(name: str, arguments: list[Any]) -> str:
 def scratch_sizes(kernel: str, arguments: list[Any], results: list[torch.Tensor]) -> list[int]:
     """Returns the bytes of each block that a kernel holds beside its results, when it holds the most."""
     if kernel in ("aten::convolution", "aten::convolution_backward"):
-        return _of_convolution(kernel, arguments, results)
+        if _is_measurable(arguments, results):
+            return _measured(kernel, arguments, results)
+        # oneDNN usually lays out anew the input, the output or its gradient, and the weights.
+        return _bytes_of_each(arguments if kernel.endswith("backward") else [*arguments, *results])
+    if kernel in _PRODUCTS and results[0].element_size() == 2 and _is_measurable(arguments, results):
+        left, right = arguments[_PRODUCTS[kernel] :][:2]
+        if left.numel() * right.shape[-1] <= _MOST_MEASURED_MACS:
+            return _measured(kernel, arguments[: _PRODUCTS[kernel] + 2], results)
     if kernel == "aten::_slow_conv2d_backward":
         is_channels_last = any(each.stride(1) < each.stride(-1) and each.shape[1] > 1 for each in arguments[1:3])
         return [] if arguments[0].is_contiguous() or is_channels_last else [_bytes(arguments[0])]
     if kernel in ("aten::mm", "aten::addmm"):  # BLAS takes rows or columns, but not the expanded gradient of a sum.
-        operands = arguments[kernel == "aten::addmm" :][:2]
+        operands = arguments[_PRODUCTS[kernel] :][:2]
         return [
             _bytes(each) for each in operands if min(each.shape) > 1 and (1 not in each.stride() or 0 in each.stride())
         ]
@@ -69,11 +79,12 @@ class _Layout(NamedTuple):
         return storage.as_strided(self.shape, self.strides)
 
 
-def _of_convolution(kernel: str, arguments: list[Any], results: list[torch.Tensor]) -> list[int]:
-    operands = [each for each in arguments if isinstance(each, torch.Tensor)]
-    if sum(map(_bytes, (*operands, *results))) > _MOST_MEASURED_BYTES or look_up(CORE).profiler_enabled():
-        # oneDNN usually lays out anew the input, the output or its gradient, and the weights.
-        return [*map(_bytes, operands if kernel.endswith("backward") else (*operands, *results))]
+def _is_measurable(arguments: list[Any], results: list[torch.Tensor]) -> bool:
+    is_small = sum(_bytes_of_each([*arguments, *results])) <= _MOST_MEASURED_BYTES
+    return is_small and not look_up(CORE).profiler_enabled()
+
+
+def _measured(kernel: str, arguments: list[Any], results: list[torch.Tensor]) -> list[int]:
     layouts = tuple(map(_hashable, arguments))
     blocks, unmade = list(_blocks_at_peak(kernel, layouts, torch.get_num_threads())), 0
     for nbytes in map(_bytes, results):
@@ -99,7 +110,7 @@ def _blocks_at_peak(kernel: str, arguments: tuple[Any, ...], _threads: int) -> t
 
     `_threads` is only part of the cache's key, as the sizes depend on the number of threads.
     """
-    with unobserved(look_up(OWN_OPERATORS)):
+    with unobserved(look_up(OWN_OPERATORS)), torch.autocast("cpu", enabled=False):
         real = [each.zeros() if isinstance(each, _Layout) else each for each in arguments]
         profiler = TorchProfiler(None, with_kernels=True, with_shapes=False, disable=lambda *_: None)
         try:
@@ -116,6 +127,10 @@ def _blocks_at_peak(kernel: str, arguments: tuple[Any, ...], _threads: int) -> t
             alive.remove(-change)
         fullest = max(fullest, alive.copy(), key=sum)
     return tuple(sorted(fullest, reverse=True))
+
+
+def _bytes_of_each(values: list[Any]) -> list[int]:
+    return [_bytes(each) for each in values if isinstance(each, torch.Tensor)]
 
 
 def _bytes(tensor: torch.Tensor) -> int:
