@@ -33,7 +33,7 @@ def test_the_default_samples_early_and_stays_within_one_percent(sample_cost):
 
 @pytest.mark.parametrize(("timer_cost", "share"), [(0.002, 0.009 - 1.5 * 0.002), (0.05, 0.009 / 10)])
 def test_samples_get_what_the_timer_leaves_but_never_nothing(timer_cost, share):
-    assert run(100_000, 5, timer_cost)[1] == pytest.approx(share, abs=1e-4)
+    assert run(300_000, 5, timer_cost)[1] == pytest.approx(share, abs=min(1e-4, 0.03 * share))
 
 
 def test_a_number_keeps_its_rate_whatever_a_sample_costs():
