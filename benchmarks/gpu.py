@@ -19,12 +19,12 @@ def on_a_gpu(device, rounds):
         return
     # The time before the first sample can be measured only once in a process.
     results = {name: in_new_process(measure, name, device, rounds) for name in WORKLOADS}
-    for title in next(iter(results.values())):
+    for title, columns in next(iter(results.values())).items():
         rows = [[name, *tables[title].values()] for name, tables in results.items()]
-        print_table(title, ["Workload", *next(iter(results.values()))[title]], rows)
+        print_table(title, ["Workload", *columns], rows)
 
 
-def measure(name, device, rounds, **options):
+def measure(name, device, rounds):
     """Returns one workload's cells, by table and column."""
     workload = WORKLOADS[name](device)
     step, optimizer = training_step(workload, fused=True)
@@ -42,9 +42,8 @@ def measure(name, device, rounds, **options):
     peak = torch.cuda.max_memory_allocated(device)
     phases_ms = phase_times(workload, optimizer, rounds)
     schedule = {"every_n_steps": None, "at_steps": range(1, 2 * BLOCK * (rounds + 1), 2 * BLOCK)}
-    with Recorder(
-        workload.model, optimizer=optimizer, summary=False, sample_slow_steps=False, **schedule | options
-    ) as recorder:
+    with Recorder(workload.model, optimizer=optimizer, summary=False, sample_slow_steps=False, **schedule) as recorder:
+        # Each pair has a block with one sample, and then a block with none.
         (first, _), *later = [(block(watched_step), block(watched_step)) for _ in range(rounds + 1)]
     after = statistics.median(block(step) for _ in range(rounds))
     total = recorder.profile.total

@@ -70,6 +70,17 @@ class FakeClock:
         self.ms += ms
 
 
+class Apply(nn.Module):
+    """A layer that calls a function."""
+
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, *inputs):
+        return self.function(*inputs)
+
+
 class Sleep(nn.Module):
     def __init__(self, seconds):
         super().__init__()

@@ -65,7 +65,7 @@ class MemoryMonitor:
         return (allocator.peak, allocator.reserved, self._process_bytes) if allocator else (-1, -1, self._process_bytes)
 
     def step_ended(self, step: int, is_epochs_first: bool) -> bool:
-        """Looks at the memory after every few training steps. Returns whether that has taken a census."""
+        """Counts a training step, and reads the memory every few steps. Returns whether it took a census."""
         self._steps += 1
         if is_epochs_first:
             self._last_epoch_start = step

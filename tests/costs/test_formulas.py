@@ -8,16 +8,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 from lightning_layerprof import profile, register_flops
-from tests.support import named, own, rows
-
-
-class Apply(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, *inputs):
-        return self.function(*inputs)
+from tests.support import Apply, named, own, rows
 
 
 def counted(model, *shapes, needs_grad=True, backward=True):

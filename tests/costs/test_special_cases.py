@@ -8,8 +8,8 @@ from torch.nn.utils.rnn import pack_sequence
 
 from lightning_layerprof import profile
 from lightning_layerprof._costs import Tensor, packed_cost, rule_for, traffic_of
-from tests.costs.test_formulas import Apply, counted
-from tests.support import record, rows
+from tests.costs.test_formulas import counted
+from tests.support import Apply, record, rows
 
 COMPLEX = torch.complex64
 

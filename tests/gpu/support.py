@@ -16,15 +16,6 @@ def heavy(width=4096, rows=8192):
     return model.cuda(), torch.randn(rows, width, device="cuda")
 
 
-class Calls(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, *inputs):
-        return self.function(*inputs)
-
-
 def start_afresh():
     """Frees what earlier tests have left, and resets the allocator's peaks."""
     gc.collect()

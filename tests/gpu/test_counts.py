@@ -7,9 +7,8 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from lightning_layerprof import profile
-from tests.gpu.support import Calls
 from tests.random_models import BLOCKS, WAYS, disagreements
-from tests.support import record
+from tests.support import Apply, record
 
 pytestmark = pytest.mark.gpu
 
@@ -31,7 +30,7 @@ def test_attention_has_one_count_whatever_its_kernel(backend, width):
         pytest.skip("torch pads heads only for flash attention")
     x = torch.randn(1, 12, 128, width, device="cuda", dtype=torch.float16, requires_grad=True)
     with sdpa_kernel(getattr(SDPBackend, backend)):
-        result = profile(Calls(functional.scaled_dot_product_attention), (x, x, x), backward=True)
+        result = profile(Apply(functional.scaled_dot_product_attention), (x, x, x), backward=True)
     computed = 24 if (width, backend) == (20, "FLASH_ATTENTION") else width
     assert macs(result) == (2 * 12 * 128 * 128 * computed, 4 * 12 * 128 * 128 * computed)
     assert result.total("formula_coverage") == 1
@@ -57,7 +56,7 @@ def test_products_in_eight_bits():
         return torch._scaled_mm(left, right.t(), one, one, out_dtype=torch.bfloat16)
 
     inputs = torch.ones(32, 64, device="cuda"), torch.ones(128, 64, device="cuda")
-    assert profile(Calls(multiply), inputs).total("forward_macs") == 2 * 32 * 64 * 128
+    assert profile(Apply(multiply), inputs).total("forward_macs") == 2 * 32 * 64 * 128
 
 
 @pytest.mark.parametrize("kind", [torch.optim.AdamW, torch.optim.SGD])

@@ -6,10 +6,11 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from lightning_layerprof import Recorder, load, profile
-from tests.gpu.support import Calls, assert_all_kernels_have_a_row, heavy
+from tests.gpu.support import assert_all_kernels_have_a_row, heavy
 from tests.launching import LOOPBACK, accelerate_forgets
 from tests.support import (
     EVERY_STEP,
+    Apply,
     InBackward,
     Net,
     every_step,
@@ -185,7 +186,7 @@ def test_a_triton_kernel_reaches_its_layer():
     pytest.importorskip("triton")
     from tests.gpu.kernels import double
 
-    result = profile(named(own=Calls(lambda x: double[(1,)](x) and x)), torch.ones(64, device="cuda"))
+    result = profile(named(own=Apply(lambda x: double[(1,)](x) and x)), torch.ones(64, device="cuda"))
     assert own(result)["own"]["forward_ms"] > 0
     assert own(result)["own"]["forward_flops"] is None
     assert_all_kernels_have_a_row(result)

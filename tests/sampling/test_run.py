@@ -191,5 +191,5 @@ def test_a_heap_that_is_slow_to_read_is_read_less_often(monkeypatch):
     run.train([1] + [10] * 9999)
     assert run.steps.timer.accounts().timer_ns >= 2 * MS * 95  # They must not use up what is left for samples.
     run.finish()
-    # 100 s allow 100 ms and 0.1% more for readings of 2 ms. There would be 1,000 without a limit.
+    # About 50 readings of 2 ms use up the 100 ms allowed. After that only every 200th step has one, not every tenth.
     assert 95 <= len(readings) <= 105

@@ -19,8 +19,10 @@ from ..._torch.profiler import TorchProfiler
 from ..._torch.tensors import OWN_OPERATORS, unobserved
 
 _MOST_MEASURED_BYTES = 2**27  # Of an operator's operands and results.
-_MOST_MEASURED_MACS = 2**28  # Some CPUs multiply 16 bits very slowly. A product needs under 1 MiB for each thread.
-_PRODUCTS = {"aten::mm": 0, "aten::bmm": 0, "aten::addmm": 1, "aten::baddbmm": 1}  # With the left factor's position.
+# A larger product is not run, as some CPUs are very slow in 16 bits. That leaves out under 1 MiB for each thread.
+_MOST_MEASURED_MACS = 2**28
+# Matrix products, each with the number of its tensor arguments. The last two of those are the factors.
+_PRODUCTS = {"aten::mm": 2, "aten::bmm": 2, "aten::addmm": 3, "aten::baddbmm": 3}
 # Operators that copy an argument unless it is contiguous, each with the positions of those arguments.
 _COPYING = {
     "aten::native_layer_norm": (0,),
@@ -51,18 +53,11 @@ def scratch_sizes(kernel: str, arguments: list[Any], results: list[torch.Tensor]
             return _measured(kernel, arguments, results)
         # oneDNN usually lays out anew the input, the output or its gradient, and the weights.
         return _bytes_of_each(arguments if kernel.endswith("backward") else [*arguments, *results])
-    if kernel in _PRODUCTS and results[0].element_size() == 2 and _is_measurable(arguments, results):
-        left, right = arguments[_PRODUCTS[kernel] :][:2]
-        if left.numel() * right.shape[-1] <= _MOST_MEASURED_MACS:
-            return _measured(kernel, arguments[: _PRODUCTS[kernel] + 2], results)
+    if kernel in _PRODUCTS:
+        return _of_product(kernel, arguments[: _PRODUCTS[kernel]], results)
     if kernel == "aten::_slow_conv2d_backward":
         is_channels_last = any(each.stride(1) < each.stride(-1) and each.shape[1] > 1 for each in arguments[1:3])
         return [] if arguments[0].is_contiguous() or is_channels_last else [_bytes(arguments[0])]
-    if kernel in ("aten::mm", "aten::addmm"):  # BLAS takes rows or columns, but not the expanded gradient of a sum.
-        operands = arguments[_PRODUCTS[kernel] :][:2]
-        return [
-            _bytes(each) for each in operands if min(each.shape) > 1 and (1 not in each.stride() or 0 in each.stride())
-        ]
     return [_bytes(arguments[at]) for at in _COPYING.get(kernel, ()) if not arguments[at].is_contiguous()]
 
 
@@ -77,6 +72,17 @@ class _Layout(NamedTuple):
         span = 1 + sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
         storage = torch.zeros(span if math.prod(self.shape) else 0, dtype=self.dtype, device="cpu")
         return storage.as_strided(self.shape, self.strides)
+
+
+def _of_product(kernel: str, operands: list[torch.Tensor], results: list[torch.Tensor]) -> list[int]:
+    left, right = factors = operands[-2:]
+    macs = left.numel() * right.shape[-1]
+    if results[0].element_size() == 2 and macs <= _MOST_MEASURED_MACS and _is_measurable(operands, results):
+        return _measured(kernel, operands, results)
+    if kernel not in ("aten::mm", "aten::addmm"):
+        return []
+    # BLAS takes rows or columns, but not the expanded gradient of a sum.
+    return [_bytes(each) for each in factors if min(each.shape) > 1 and (1 not in each.stride() or 0 in each.stride())]
 
 
 def _is_measurable(arguments: list[Any], results: list[torch.Tensor]) -> bool:

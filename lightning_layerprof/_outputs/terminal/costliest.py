@@ -50,9 +50,13 @@ class Costliest:
         self._analysis = analysis
         step = analysis.mean_step
         self._has_layers = len(analysis.latest.model.layers) > 1 or bool(step["calls"])
-        is_about_memory = analysis.data.run.is_estimate and self._has_layers
-        without_time = "held_at_peak_bytes_share" if is_about_memory else "total_flops_share"
-        self._share = share = without_time if step["total_ms"] is None else "total_ms_share"
+        if step["total_ms"] is not None:
+            share = "total_ms_share"
+        elif analysis.data.run.is_estimate and self._has_layers:
+            share = "held_at_peak_bytes_share"
+        else:
+            share = "total_flops_share"
+        self._share = share
         grid = analysis.table("group" if self._has_layers else "op").having(share)
         ranked = sorted(grid.rows, key=lambda row: -(row[share] or 0))
         layers = [row["name"] for row in ranked if row[share] and row["name"] not in BRACKETS][:_ROWS]
