@@ -87,6 +87,12 @@ def test_two_stalls_with_different_causes_are_both_reported():
     assert second.startswith("Step 30 took 310 ms") and "the wait for (data)" in second  # noqa: PT018
 
 
+def test_a_wait_that_is_the_smaller_part_of_a_stall_is_not_denied():
+    result = train(100, lambda step, _: 10 + 900 * (step == 70), waits=lambda step: 600 * (step == 70), stages=())
+    ((_, message),) = found(result)
+    assert message.startswith("Step 70 took 1.51 s instead of 10.0 ms, but the wait for (data) grew by only 600 ms")
+
+
 def test_a_layer_that_runs_every_fourth_step_is_seen():
     model = named(always=nn.Linear(2, 2), sometimes=nn.Linear(2, 2))
     with Recorder(model, every_n_steps=100, sample_slow_steps=False, summary=False) as recorder:

@@ -71,7 +71,6 @@ def _slow_steps(analysis: Analysis) -> Iterator[Hit]:
     by_collector = is_slow & (collected >= steps["lost_ns"] / 2)
     by_data = is_slow & ~by_collector & (waited >= steps["lost_ns"] / 2)
     paused, wait = (duration(ns[chosen].sum() / 1e6) for ns, chosen in ((collected, by_collector), (waited, by_data)))
-    unknown = "but not because of the data loader, and " if (steps["data_ns"] >= 0).any() else "and "
     advice = "Try gc.freeze() once the model and the data are loaded."
     if GC_FREEZE in analysis.whole.run.switched_on:
         advice = "Try raising its thresholds with gc.set_threshold()."
@@ -81,8 +80,12 @@ def _slow_steps(analysis: Analysis) -> Iterator[Hit]:
     if not (recurs and any(MORE_WORKERS in hit.message for hit in _input_bound(analysis))):
         cause = f"as the wait for (data) grew by {wait} in all. Look at what the dataset does for those batches."
         yield from _stalls(analysis, steps, by_data, (BRACKETS[DATA_OWNER], cause))
-    cause = f"{unknown}none was sampled. To find the cause, pass those steps as at_steps in the next run."
-    yield from _stalls(analysis, steps, is_slow & ~by_collector & ~by_data, (BRACKETS[UNATTRIBUTED], cause))
+    others = is_slow & ~by_collector & ~by_data
+    loader = "but not because of the data loader, " if (steps["data_ns"] >= 0).any() else ""
+    if (wait_ns := waited[others].sum()) > WORTH_SAVING * steps["lost_ns"][others].sum():
+        loader = f"but the wait for (data) grew by only {duration(wait_ns / 1e6)} in all, "
+    cause = f"{loader}and none was sampled. To find the cause, pass those steps as at_steps in the next run."
+    yield from _stalls(analysis, steps, others, (BRACKETS[UNATTRIBUTED], cause))
 
 
 def _stalls(
