@@ -15,10 +15,10 @@ def test_the_transformer():
 def test_the_slow_run():
     succeeds(ROOT / "examples/slow_run.py", "before")
     result = load("lightning_logs")
-    messages = {finding.code: finding.message for finding in result.findings()}
-    # A hiccup of the machine can lengthen the stall.
-    stalls = re.findall(r"(\d+) to (\d+)", messages["slow-steps"])
-    assert any(int(first) <= 57 and int(last) >= 61 for first, last in stalls)
+    # A pause of the machine adds slow steps and findings, and may become the main cause of one of these steps.
+    waited = {int(row["name"]) for row in result.table("step").rows if row["slow"] and row["data_ms"] >= 1000}
+    assert waited >= {57, 58, 59, 60, 61}
+    assert ("slow-steps", "(data)") in [(finding.code, finding.layer) for finding in result.findings()]
     # Whether its share is enough for a finding depends on the CPU.
     costliest = result.table("line", stat="median").rows[0]
     assert (costliest["name"], costliest["layer"]) == ("slow_run.py:42", "(outside layers)")
