@@ -184,12 +184,18 @@ def test_the_timers_own_time_is_overhead_and_no_part_of_a_step(monkeypatch):
     assert result.total("overhead") == pytest.approx(0.01, rel=0.01)
 
 
-def test_a_heap_that_is_slow_to_read_is_read_less_often(monkeypatch):
+@pytest.mark.parametrize(
+    ("step_ms", "expected"),
+    [
+        (10, 100),  # Some 50 readings of 2 ms use up the 100 ms allowed. Then only every 200th step has one.
+        (200, 350),  # The run of 2,000 s allows 0.03% more, which is 600 ms.
+    ],
+)
+def test_a_heap_that_is_slow_to_read_is_read_less_often(step_ms, expected, monkeypatch):
     run, readings = Run(monkeypatch, every_n_steps=None, at_steps=[0]), []
     monkeypatch.setattr(heap, "malloc_bytes", lambda: readings.append(run.wait(2)) or 0)
     monkeypatch.setattr(MemoryMonitor, "_read_process", lambda _: 0)
-    run.train([1] + [10] * 9999)
-    assert run.steps.timer.accounts().timer_ns >= 2 * MS * 95  # They must not use up what is left for samples.
+    run.train([1] + [step_ms] * 9999)
+    assert run.steps.timer.accounts().timer_ns >= 2 * MS * (expected - 5)  # They must not use up the samples' budget.
     run.finish()
-    # About 50 readings of 2 ms use up the 100 ms allowed. After that only every 200th step has one, not every tenth.
-    assert 95 <= len(readings) <= 105
+    assert len(readings) == pytest.approx(expected, abs=5)
