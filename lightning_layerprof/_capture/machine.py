@@ -5,11 +5,15 @@ from __future__ import annotations
 import contextlib
 import mmap
 import os
+import sys
 from pathlib import Path
 from time import perf_counter_ns
 
 import numpy as np
 import psutil
+
+if sys.platform == "linux":
+    import resource
 
 _TRIES = 8
 _RESERVE_BYTES = 48 * 2**20
@@ -69,12 +73,12 @@ def reserve() -> mmap.mmap | None:
 
 def room_bytes() -> int:
     """Returns how much more memory this process can get, within its own limits and those of its container."""
-    process = psutil.Process()
-    used, rooms = process.memory_info(), [psutil.virtual_memory().available]
-    if psutil.LINUX:
-        for resource, taken in ((psutil.RLIMIT_DATA, used.data), (psutil.RLIMIT_AS, used.vms)):
-            limit = process.rlimit(resource)[0]
-            rooms += [limit - taken] * (limit != psutil.RLIM_INFINITY)
+    used, rooms = psutil.Process().memory_info(), [psutil.virtual_memory().available]
+    if sys.platform == "linux":
+        # psutil can read limits too, but not on the builds of Python that lack prlimit.
+        for kind, taken in ((resource.RLIMIT_DATA, used.data), (resource.RLIMIT_AS, used.vms)):
+            limit = resource.getrlimit(kind)[0]
+            rooms += [limit - taken] * (limit != resource.RLIM_INFINITY)
     for path in _CGROUP_LIMITS:
         with contextlib.suppress(OSError, ValueError):  # Without a limit, the file says "max".
             rooms.append(int(Path(path).read_text()) - used.rss)
