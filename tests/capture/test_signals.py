@@ -132,5 +132,6 @@ def test_a_module_that_calls_itself_as_deep_as_python_allows():
             return self(super().forward(x), depth - 1) if depth else x
 
     model, limit = Deep(2, 2), sys.getrecursionlimit()
-    result = record(model, lambda: model(torch.ones(1, 2), 220).sum())
-    assert (result.total("calls"), result.total("forward_macs"), sys.getrecursionlimit()) == (221, 880, limit)
+    # With our wrapper, 205 calls exceed 1,000 frames. Python 3.12.1 allows only 213 even without it.
+    result = record(model, lambda: model(torch.ones(1, 2), 205).sum())
+    assert (result.total("calls"), result.total("forward_macs"), sys.getrecursionlimit()) == (206, 820, limit)
