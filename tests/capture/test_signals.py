@@ -132,6 +132,7 @@ def test_a_module_that_calls_itself_as_deep_as_python_allows():
             return self(super().forward(x), depth - 1) if depth else x
 
     model, limit = Deep(2, 2), sys.getrecursionlimit()
-    # With our wrapper, 205 calls exceed 1,000 frames. Python 3.12.1 allows only 213 even without it.
+    # While sampled, 205 nested calls need more than Python's default limit of 1,000 frames.
+    # The depth must stay under 213, the most that Python 3.12.1 allows even without the profiler.
     result = record(model, lambda: model(torch.ones(1, 2), 205).sum())
     assert (result.total("calls"), result.total("forward_macs"), sys.getrecursionlimit()) == (206, 820, limit)

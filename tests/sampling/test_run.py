@@ -196,6 +196,7 @@ def test_a_heap_that_is_slow_to_read_is_read_less_often(step_ms, expected, monke
     monkeypatch.setattr(heap, "malloc_bytes", lambda: readings.append(run.wait(2)) or 0)
     monkeypatch.setattr(MemoryMonitor, "_read_process", lambda _: 0)
     run.train([1] + [step_ms] * 9999)
-    assert run.steps.timer.accounts().timer_ns >= 2 * MS * (expected - 5)  # They must not use up the samples' budget.
+    # The readings count as the cost of timing steps, not as the cost of samples.
+    assert run.steps.timer.accounts().timer_ns >= 2 * MS * (expected - 5)
     run.finish()
     assert len(readings) == pytest.approx(expected, abs=5)

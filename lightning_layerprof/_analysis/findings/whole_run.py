@@ -31,6 +31,7 @@ from .rules import MORE_WORKERS, NOTICEABLE_MS, WORTH_SAVING, Hit, run_rule, sav
 _STALL_MS = 250
 _LEAST_STEPS = 3
 _LISTED = 3
+_NEGLIGIBLE_WAIT = 0.05  # As a share of the time that slow steps lost. Up to this, the data loader is ruled out.
 
 
 @run_rule("input-bound")
@@ -81,10 +82,10 @@ def _slow_steps(analysis: Analysis) -> Iterator[Hit]:
         cause = f"as the wait for (data) grew by {wait} in all. Look at what the dataset does for those batches."
         yield from _stalls(analysis, steps, by_data, (BRACKETS[DATA_OWNER], cause))
     others = is_slow & ~by_collector & ~by_data
-    loader = "but not because of the data loader, " if (steps["data_ns"] >= 0).any() else ""
-    if (wait_ns := waited[others].sum()) > WORTH_SAVING * steps["lost_ns"][others].sum():
-        loader = f"but the wait for (data) grew by only {duration(wait_ns / 1e6)} in all, "
-    cause = f"{loader}and none was sampled. To find the cause, pass those steps as at_steps in the next run."
+    about_data = "but not because of the data loader, " if (steps["data_ns"] >= 0).any() else ""
+    if (wait_ns := waited[others].sum()) > _NEGLIGIBLE_WAIT * steps["lost_ns"][others].sum():
+        about_data = f"but the wait for (data) grew by only {duration(wait_ns / 1e6)} in all, "
+    cause = f"{about_data}and none was sampled. To find the cause, pass those steps as at_steps in the next run."
     yield from _stalls(analysis, steps, others, (BRACKETS[UNATTRIBUTED], cause))
 
 
